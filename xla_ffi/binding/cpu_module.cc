@@ -1,0 +1,45 @@
+// jax_sample._cpu: the CPU handler, and what Python needs to know without a GPU.
+#include <nanobind/nanobind.h>
+
+#include "binding/decode.h"
+#include "core/sort_workspace.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/sampler.h"
+
+namespace jax_sample {
+namespace {
+
+Status run_fused(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                 ffi::Dictionary attributes, ffi::ThreadPool pool) {
+  Call call;
+  JAX_SAMPLE_TRY(decode(operands, results, attributes, call));
+  std::string_view name = cpu::instruction_sets().back().name;
+  JAX_SAMPLE_TRY(read_attribute(attributes, "instruction_set", name));
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+    if (set.name != name) continue;
+    const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    cpu::solve(call.problem, *set.loops, {pool.num_threads(), schedule});
+    return {};
+  }
+  return invalid_argument("this processor lacks the instruction set " + std::string(name));
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kFused, [](auto... call) { return to_ffi(run_fused(call...)); },
+    bind_call().Ctx<ffi::ThreadPool>());
+
+}  // namespace
+}  // namespace jax_sample
+
+NB_MODULE(_cpu, module) {
+  using namespace jax_sample;
+  module.attr("fused") = nanobind::capsule(reinterpret_cast<void*>(kFused));
+  module.def("instruction_sets", [] {
+    nanobind::list names;
+    for (const auto& set : cpu::instruction_sets())
+      names.append(nanobind::str(set.name.data(), set.name.size()));
+    return names;
+  });
+  module.def("sort_workspace_size",
+             [](int64_t rows, int64_t vocab) { return SortWorkspace(rows, vocab).bytes; });
+}

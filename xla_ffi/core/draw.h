@@ -1,0 +1,43 @@
+// Gumbel-max: the kept token with the highest z + noise wins, and the lowest index wins a tie.
+#pragma once
+
+#include "core/noise.h"
+#include "core/weights.h"
+
+namespace jax_sample {
+
+// A token ranked by its score.
+using Entry = RankOf<float>;
+
+struct Draw {
+  Scale<float> scale;
+  Noise noise;
+
+  // An entry that the row's first token is sure to beat.
+  static JAX_SAMPLE_INLINE Entry opening() { return Order<float>::at_least(Noise::kLeast); }
+  static JAX_SAMPLE_INLINE float score(Entry entry) { return Order<float>::value(entry); }
+
+  // No token past this cut can reach `score`, whatever its noise.
+  JAX_SAMPLE_INLINE RankOf<float> reach(float score) const {
+    return scale.cut_at(lesser(score - noise.most(), 0.0f));
+  }
+
+  // False only if the token cannot reach `score`. `tail_bits` is Noise::tail's bit pattern as a
+  // number, which is a lower bound of its logarithm, scaled and shifted. Takes scalars or vectors.
+  template <class Floats>
+  JAX_SAMPLE_INLINE auto may_reach(float score, Floats logit, Floats tail_bits) const {
+    constexpr float kRoundingMargin = 0.01f;
+    return scale.log2_weight(logit) - tail_bits * 0x1p-23f >=
+           score * kLog2E - (127 + kRoundingMargin);
+  }
+
+  JAX_SAMPLE_INLINE bool may_reach_with(float score, float logit, float u) const {
+    return may_reach(score, logit, float(bit_cast<int32_t>(noise.tail(u))));
+  }
+
+  JAX_SAMPLE_INLINE Entry entry(float logit, int32_t token, float u) const {
+    return Order<float>::rank(scale.z(logit) + noise.gumbel(token, u), token);
+  }
+};
+
+}  // namespace jax_sample

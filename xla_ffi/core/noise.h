@@ -1,0 +1,67 @@
+// The Gumbel noise of jax.random.categorical, computed for single tokens.
+#pragma once
+
+#include "core/portable.h"
+
+namespace jax_sample {
+
+template <int... kRotations, class Words>
+JAX_SAMPLE_INLINE void threefry_rounds(Words& a, Words& b) {
+  ((a += b, b = (b << kRotations | b >> (32 - kRotations)) ^ a), ...);
+}
+
+// Word `hi:lo` of jax.random.bits: Threefry-2x32's two outputs, combined. Takes scalars or vectors.
+template <class Words>
+JAX_SAMPLE_INLINE Words random_bits(uint32_t key0, uint32_t key1, Words hi, Words lo) {
+  const uint32_t key2 = key0 ^ key1 ^ 0x1bd11bda;
+  Words a = hi + key0, b = lo + key1;
+  threefry_rounds<13, 15, 26, 6>(a, b);
+  a += key1, b += key2 + 1;
+  threefry_rounds<17, 29, 16, 24>(a, b);
+  a += key2, b += key0 + 2;
+  threefry_rounds<13, 15, 26, 6>(a, b);
+  a += key0, b += key1 + 3;
+  threefry_rounds<17, 29, 16, 24>(a, b);
+  a += key1, b += key2 + 4;
+  threefry_rounds<13, 15, 26, 6>(a, b);
+  return (a + key2) ^ (b + (key0 + 5));
+}
+
+template <class Floats, class Words>
+JAX_SAMPLE_INLINE Floats uniform_of(Words bits) {
+  return bit_cast<Floats>(bits >> 9 | 0x3f800000u) - 1.0f;
+}
+
+// One row's stretch of a key's stream.
+struct Noise {
+  // No noise is lower: -log(-log(FLT_MIN)) is -4.47.
+  static constexpr float kLeast = -4.5f;
+
+  uint32_t key0, key1;
+  uint64_t first_counter;
+  uint64_t array_size;  // "high" takes its second word this much further on
+  bool high;
+
+  // No noise is higher: -log(2^-23) is 15.94, and -log(FLT_MIN) is 87.34.
+  JAX_SAMPLE_INLINE float most() const { return high ? 87.4f : 15.96f; }
+
+  JAX_SAMPLE_INLINE float uniform(uint64_t offset) const {
+    const uint64_t counter = first_counter + offset;
+    return uniform_of<float>(random_bits(key0, key1, uint32_t(counter >> 32), uint32_t(counter)));
+  }
+
+  // The token's noise, given its `uniform`.
+  JAX_SAMPLE_INLINE float gumbel(uint32_t token, float u) const {
+    if (!high) return -accurate_log(-accurate_log(greater(u, FLT_MIN)));
+    if (u < 0.5f) u = u + 0x1p-23f * uniform(array_size + token) + FLT_MIN;
+    return -accurate_log(-accurate_log1p(-u));
+  }
+
+  // A number t with noise <= -log(t), which spares most tokens the two logarithms.
+  template <class Floats>
+  JAX_SAMPLE_INLINE Floats tail(Floats u) const {
+    return high ? u : 1.0f - u;
+  }
+};
+
+}  // namespace jax_sample

@@ -1,0 +1,99 @@
+// What lets core/ compile unchanged as host code and as CUDA device code.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+// Inlining is forced on the host too: cpu/loops.cc is compiled once per instruction set, and the
+// linker must never pick an AVX copy of a shared function for the baseline.
+#ifdef __CUDACC__
+#define JAX_SAMPLE_INLINE __device__ __forceinline__
+#else
+#define JAX_SAMPLE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace jax_sample {
+
+using uint128_t = unsigned __int128;
+
+constexpr float kInfinity = INFINITY;
+constexpr float kNaN = NAN;
+constexpr float kLog2E = 1.44269504f;
+
+template <class To, class From>
+JAX_SAMPLE_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+JAX_SAMPLE_INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+JAX_SAMPLE_INLINE T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+JAX_SAMPLE_INLINE int bit_width(uint64_t x) {
+#ifdef __CUDACC__
+  return 64 - __clzll(x);
+#else
+  return x ? 64 - __builtin_clzll(x) : 0;
+#endif
+}
+
+JAX_SAMPLE_INLINE int bit_width(uint128_t x) {
+  return x >> 64 ? 64 + bit_width(uint64_t(x >> 64)) : bit_width(uint64_t(x));
+}
+
+// The host rounds from double, so that the result does not depend on its C library.
+#ifdef __CUDACC__
+JAX_SAMPLE_INLINE float accurate_log(float x) { return logf(x); }
+JAX_SAMPLE_INLINE float accurate_log1p(float x) { return log1pf(x); }
+#else
+JAX_SAMPLE_INLINE float accurate_log(float x) { return float(log(double(x))); }
+JAX_SAMPLE_INLINE float accurate_log1p(float x) { return float(log1p(double(x))); }
+#endif
+
+// The operations that a team of threads reduces with. All values are unsigned integers, so no
+// result depends on the order of the reduction.
+struct Sum {
+  template <class T>
+  static JAX_SAMPLE_INLINE T identity() {
+    return T{};
+  }
+  template <class T>
+  static JAX_SAMPLE_INLINE T apply(T a, T b) {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  static JAX_SAMPLE_INLINE T identity() {
+    return T{};
+  }
+  template <class T>
+  static JAX_SAMPLE_INLINE T apply(T a, T b) {
+    return greater(a, b);
+  }
+};
+
+struct Min {
+  template <class T>
+  static JAX_SAMPLE_INLINE T identity() {
+    return ~T{};
+  }
+  template <class T>
+  static JAX_SAMPLE_INLINE T apply(T a, T b) {
+    return lesser(a, b);
+  }
+};
+
+}  // namespace jax_sample

@@ -1,0 +1,96 @@
+// Selection and drawing on tokens that are already in order: a whole row after CUB's sort, or the
+// short list that a fused kernel has gathered.
+#pragma once
+
+#include "core/draw.h"
+
+namespace jax_sample {
+
+// `List` has size, rank(position) and cumulative(position), the running weight under `scale`.
+// `Team` is the threads that share the work: lane(), lanes(), count(flag) and reduce<Op>(value).
+template <class ValueType, class List, class Team>
+class SortedRow {
+ public:
+  using Value = ValueType;
+  using Rank = RankOf<Value>;
+  static constexpr bool kSorted = true;
+
+  JAX_SAMPLE_INLINE SortedRow(List list, Team& team, float temperature)
+      : list_(list), team_(team), temperature_(temperature) {}
+
+  JAX_SAMPLE_INLINE int32_t size() const { return list_.size; }
+
+  // The rank of token number `count`, counted from 1, or of the last if there are fewer.
+  JAX_SAMPLE_INLINE Rank nth(uint64_t count) const {
+    return list_.rank(int32_t(lesser<uint64_t>(count, list_.size)) - 1);
+  }
+
+  // The first token whose running weight reaches `bar`.
+  JAX_SAMPLE_INLINE Rank first_reaching(Weight bar) {
+    return nth(count_while([&](int32_t at) { return list_.cumulative(at) < bar; }) + 1);
+  }
+
+  JAX_SAMPLE_INLINE Tally tally(Rank cut, const Scale<Value>& scale) {
+    const int32_t count = count_while([&](int32_t at) { return list_.rank(at) >= cut; });
+    if (scale.temperature == temperature_) return {list_.cumulative(count - 1), uint64_t(count)};
+    Weight weight = 0;
+    for (int64_t at = team_.lane(); at < count; at += team_.lanes()) {
+      weight += scale.weight(Order<Value>::value(list_.rank(at)));
+    }
+    return {team_.template reduce<Sum>(weight), uint64_t(count)};
+  }
+
+  JAX_SAMPLE_INLINE int32_t draw(Rank cut, const Draw& draw) {
+    Entry best = Draw::opening();
+    for (int64_t at = team_.lane(); at < list_.size; at += team_.lanes()) {
+      const Rank rank = list_.rank(at);
+      if (rank < cut) break;
+      const float logit = Order<float>::value(rank);
+      const int32_t token = Order<float>::index(rank);
+      const float u = draw.noise.uniform(token);
+      if (draw.may_reach_with(Draw::score(best), logit, u)) {
+        best = greater(best, draw.entry(logit, token, u));
+      }
+    }
+    return Order<float>::index(team_.template reduce<Max>(best));
+  }
+
+  // Calls emit(position, rank) once for each of the first `count` tokens.
+  template <class Emit>
+  JAX_SAMPLE_INLINE void list_first(int32_t count, Emit emit) {
+    for (int64_t at = team_.lane(); at < count; at += team_.lanes()) emit(at, list_.rank(at));
+  }
+
+ private:
+  // The length of the prefix on which `holds` is true: a search with one probe a thread.
+  template <class Predicate>
+  JAX_SAMPLE_INLINE int32_t count_while(Predicate holds) {
+    uint32_t begin = 0, end = list_.size;
+    while (begin < end) {
+      const uint32_t span = end - begin, lanes = team_.lanes();
+      const uint32_t step = span <= lanes ? 1 : span / (lanes + 1) + 1;
+      const uint32_t probe = begin + (team_.lane() + 1) * step - 1;
+      const uint32_t passed = team_.count(probe < end && holds(probe));
+      begin += passed * step;
+      if (passed < lanes) end = lesser(end, begin + step - 1);
+    }
+    return begin;
+  }
+
+  List list_;
+  Team& team_;
+  float temperature_;
+};
+
+// A sorted list in fast memory.
+template <class Value>
+struct ShortList {
+  const RankOf<Value>* ranks;
+  const Weight* running_weights;
+  int32_t size;
+
+  JAX_SAMPLE_INLINE RankOf<Value> rank(int32_t at) const { return ranks[at]; }
+  JAX_SAMPLE_INLINE Weight cumulative(int32_t at) const { return running_weights[at]; }
+};
+
+}  // namespace jax_sample

@@ -1,0 +1,166 @@
+// Selection and drawing without a sort, in passes over a row that stays where it is.
+//
+// The passes themselves belong to the hardware: see cpu/passes.h and cuda/fused/passes.cuh.
+#pragma once
+
+#include <utility>
+
+#include "core/sorted_row.h"
+
+namespace jax_sample {
+
+// What a cheap look at a row tells of top-p's cut.
+template <class Value>
+struct Bracket {
+  Window<Value> window;  // holds the cut
+  RankOf<Value> sure;    // tokens of this rank or more are kept
+};
+
+// What `gather` found in a window. `extent` is set only if the tokens overflowed the list.
+template <class Value>
+struct Gathered {
+  uint32_t count;
+  Window<Value> extent;
+};
+
+// The bin in which a running measure reaches its target, or else the last that holds a token.
+struct FoundBin {
+  uint32_t number;
+  Weight before;
+};
+
+template <class Passes>
+class StreamedRow {
+ public:
+  using Value = typename Passes::Value;
+  using Rank = RankOf<Value>;
+  using Sorted = decltype(std::declval<Passes&>().sorted(0, 0.0f));
+  static constexpr bool kSorted = false;
+
+  JAX_SAMPLE_INLINE explicit StreamedRow(Passes& passes) : passes_(passes) {}
+
+  JAX_SAMPLE_INLINE uint32_t lane() const { return passes_.lane(); }
+  JAX_SAMPLE_INLINE uint32_t lanes() const { return passes_.lanes(); }
+  JAX_SAMPLE_INLINE Value at(int32_t token) const { return passes_.at(token); }
+
+  // The first call on a row. NaN if any logit is.
+  JAX_SAMPLE_INLINE Value maximum() { return max_ = passes_.maximum(); }
+
+  JAX_SAMPLE_INLINE Rank first() { return passes_.first(max_); }
+
+  // Calls then(head, cut) with top-k's cut and the cheapest view of the tokens that it keeps: the
+  // sorted short list if that holds them all. `top_k` is 0 when it is off.
+  template <class Then>
+  JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, Then then) {
+    Rank cut = scale.finite_cut();
+    if (top_k) {
+      const Rank bound = Order<Value>::at_least(passes_.bound_for_count(max_, top_k));
+      const Found found = isolate({greater(bound, cut), top()}, {scale, true}, top_k);
+      Sorted list = passes_.sorted(found.count, scale.temperature);
+      cut = list.nth(top_k - found.before);
+      if (found.before == 0) {
+        listed_ = found.count;
+        return then(list, cut);
+      }
+    }
+    return then(*this, cut);
+  }
+
+  JAX_SAMPLE_INLINE Tally tally(Rank cut, const Scale<Value>& scale) {
+    const bool whole = cut == Order<Value>::at_least(Order<Value>::kLowestFinite);
+    return whole ? passes_.tally_row(scale) : passes_.tally({cut, top()}, scale);
+  }
+
+  // Brackets the token at which the running weight of the tokens before `cut` reaches `share`.
+  JAX_SAMPLE_INLINE Bracket<Value> bracket(Rank cut, float share, const Scale<Value>& scale) {
+    if constexpr (!Order<Value>::kWide) {
+      const bool tame = max_ < kInfinity && 1e-20f < scale.temperature && scale.temperature < 1e20f;
+      if (cut == scale.finite_cut() && share < 1 && tame) return passes_.bracket(share, scale);
+    }
+    return {{cut, top()}, top()};
+  }
+
+  // The first token whose running weight reaches `bar`. It must lie in `window`.
+  JAX_SAMPLE_INLINE Rank first_reaching(Weight bar, Window<Value> window,
+                                        const Scale<Value>& scale) {
+    if (window.highest < top()) bar -= passes_.tally({window.highest + 1, top()}, scale).weight;
+    const Found found = isolate(window, {scale, false}, bar);
+    return passes_.sorted(found.count, scale.temperature).first_reaching(bar - found.before);
+  }
+
+  JAX_SAMPLE_INLINE int32_t draw(Rank cut, const Draw& draw) {
+    // The few heaviest tokens go first. Their best score puts most of the others out of reach.
+    constexpr float kHeavyZ = -3, kDeepZ = -12;
+    const bool deep = cut < draw.scale.cut_at(kDeepZ) && passes_.pruning_pays();
+    Window<float> window = {deep ? draw.scale.cut_at(kHeavyZ) : cut, top()};
+    Entry best = Draw::opening();
+    while (true) {
+      best = passes_.contest(window, draw, best);
+      const Rank reach = greater(cut, draw.reach(Draw::score(best)));
+      if (reach >= window.lowest) return Order<float>::index(best);
+      window = {reach, window.lowest - 1};
+    }
+  }
+
+  // Calls emit(position, rank) once for each of the first `count` tokens, a list's worth at a time.
+  template <class Emit>
+  JAX_SAMPLE_INLINE void list_first(int32_t count, const Scale<Value>& scale, Emit emit) {
+    int32_t done = 0, ready = listed_;
+    Window<Value> window = {0, top()};
+    while (true) {
+      if (ready) {
+        Sorted list = passes_.sorted(ready, scale.temperature);
+        ready = lesser(ready, count - done);
+        if (passes_.writes_lists()) {
+          list.list_first(ready, [&](int32_t at, Rank rank) { emit(done + at, rank); });
+        }
+        done += ready;
+        if (done == count) return;
+        window = {0, list.nth(ready) - 1};
+      }
+      const int32_t wanted = lesser<int32_t>(count - done, passes_.list_capacity());
+      if (window.lowest == 0) {
+        window.lowest = Order<Value>::at_least(passes_.bound_for_count(max_, done + wanted));
+      }
+      const Found found = isolate(window, {scale, true}, wanted);
+      ready = found.before == 0 ? found.count : 0;
+      // If the list holds only the last of those wanted, its cut makes a window that fits.
+      window.lowest = passes_.sorted(found.count, scale.temperature).nth(wanted - found.before);
+    }
+  }
+
+ private:
+  struct Found {
+    int32_t count;  // tokens in the list
+    Weight before;  // the measure of the window's tokens that rank before them
+  };
+
+  JAX_SAMPLE_INLINE Rank top() const { return Order<Value>::at_most(max_); }
+
+  // Radix selection: narrows `window` around the token at which `measure` reaches `target` until
+  // its tokens fit the list, and sorts them. Ranks are distinct, so ties narrow like all else.
+  JAX_SAMPLE_INLINE Found isolate(Window<Value> window, const Measure<Value>& measure,
+                                  Weight target) {
+    Weight before = 0;
+    while (true) {
+      const Gathered<Value> gathered = passes_.gather(window);
+      if (gathered.count <= passes_.list_capacity()) {
+        passes_.sort(gathered.count, measure.scale);
+        return {int32_t(gathered.count), before};
+      }
+      window = gathered.extent;
+      const int shift = greater(bit_width(window.highest - window.lowest) - passes_.bin_bits(), 0);
+      const FoundBin bin = passes_.find_bin(window, shift, measure, target - before);
+      before += bin.before;
+      window.highest -= Rank(bin.number) << shift;
+      window.lowest =
+          window.highest - lesser(window.highest - window.lowest, (Rank(1) << shift) - 1);
+    }
+  }
+
+  Passes& passes_;
+  Value max_ = 0;
+  int32_t listed_ = 0;  // how many of the row's first tokens the list holds
+};
+
+}  // namespace jax_sample

@@ -1,0 +1,126 @@
+// From logits to z and to weights.
+//
+// Weights are 64-bit fixed point. Their sums are exact, so no result depends on how a row was
+// split among threads, on the batch around it or on its alignment.
+#pragma once
+
+#include "core/order.h"
+
+namespace jax_sample {
+
+using Weight = uint64_t;
+
+struct Tally {
+  Weight weight;
+  uint64_t count;
+
+  JAX_SAMPLE_INLINE Tally operator+(Tally other) const {
+    return {weight + other.weight, count + other.count};
+  }
+};
+
+// The least whole weight that reaches `share` of `total`. At least 1: the first token always
+// counts.
+JAX_SAMPLE_INLINE Weight share_of(double share, Weight total) {
+  return greater<Weight>(lesser(Weight(ceil(share * double(total))), total), 1);
+}
+
+#ifndef __CUDACC__
+// 2^x for x <= 0, within 2e-7. Scalars and vectors of any width run the same operations, so they
+// agree bit for bit.
+template <class Floats, class Words>
+JAX_SAMPLE_INLINE Floats exp2_series(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;
+  x = x > -100.0f ? x : -100.0f;
+  const Floats rounded = x + kRounder;
+  const Floats f = x - (rounded - kRounder);
+  Floats power = f * 1.5403530e-4f + 1.3333558e-3f;
+  power = power * f + 9.6181291e-3f;
+  power = power * f + 5.5504109e-2f;
+  power = power * f + 2.4022651e-1f;
+  power = power * f + 6.9314718e-1f;
+  power = power * f + 1.0f;
+  return bit_cast<Floats>(bit_cast<Words>(power) + (bit_cast<Words>(rounded) << 23));
+}
+
+// The nearest integer to a weight under 2^51, by an addition that compilers can vectorise.
+JAX_SAMPLE_INLINE Weight round_weight(float weight) {
+  return bit_cast<Weight>(double(weight) + 0x1p52) - bit_cast<Weight>(0x1p52);
+}
+#endif
+
+// A row's maximum and a temperature above 0.
+template <class Value>
+struct Scale {
+  Value max;
+  float temperature;
+  // log2(weight) = (logit * shrink - max * shrink) * rate. `shrink` is a power of two that keeps
+  // the gap and the rate within float32 for every temperature.
+  float shrink, rate;
+  // The weight of the maximum: as large as lets a whole row's sum fit.
+  float unit;
+
+  JAX_SAMPLE_INLINE Scale(Value max, float temperature, int32_t vocab)
+      : max(max), temperature(temperature) {
+    const bool uniform = temperature == kInfinity;
+    shrink = uniform ? 0x1p-64f : temperature > 1 ? 0.25f : 1.0f;
+    rate = uniform ? 0x1p-100f : kLog2E / (temperature * shrink);
+    unit = bit_cast<float>(uint32_t(127 + lesser(63 - bit_width(uint64_t(vocab - 1)), 50)) << 23);
+  }
+
+  JAX_SAMPLE_INLINE float z(float logit) const {
+    if (logit == max) return 0;
+    if (logit == -kInfinity || max == kInfinity) return -kInfinity;
+    const float gap = logit - max;
+    const float z = gap >= -FLT_MAX ? gap / temperature : (logit / 2 - max / 2) / temperature * 2;
+    return greater(z, -FLT_MAX);
+  }
+
+  // Takes one logit or a vector of them.
+  template <class Values>
+  JAX_SAMPLE_INLINE Values log2_weight(Values logit) const {
+    const Values exponent = (logit * shrink - max * shrink) * rate;
+    return exponent < 0.0f ? exponent : 0.0f;  // inf - inf is a maximum too
+  }
+
+  JAX_SAMPLE_INLINE Weight weight(Value logit) const {
+    if (Order<Value>::kWide && temperature == kInfinity && max < kInfinity) {
+      return logit > -kInfinity ? Weight(unit) : 0;  // no shrink is small enough for float64
+    }
+    const float exponent = float(log2_weight(logit));
+#ifdef __CUDACC__
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return __float2ull_rn(power * unit);
+#else
+    return round_weight(exp2_series<float, uint32_t>(exponent) * unit);
+#endif
+  }
+
+  JAX_SAMPLE_INLINE float log_of(Weight total) const { return accurate_log(float(total) / unit); }
+
+  // The cut that keeps every token whose z is finite.
+  JAX_SAMPLE_INLINE RankOf<Value> finite_cut() const {
+    return Order<Value>::at_least(max == kInfinity ? max : Order<Value>::kLowestFinite);
+  }
+
+  // The cut that keeps every token whose z is finite and at least `least_z`, which is at most 0.
+  JAX_SAMPLE_INLINE RankOf<Value> cut_at(float least_z) const {
+    const double exact = double(max) + double(temperature) * double(least_z);
+    if (max == kInfinity || !(exact > -FLT_MAX)) return finite_cut();
+    const float nearest = float(exact);
+    const auto key = Order<Value>::key(nearest) + (nearest < exact);
+    return Order<Value>::at_least(Order<Value>::value_of_key(key));
+  }
+};
+
+// What a selection adds up: tokens, or their weights.
+template <class Value>
+struct Measure {
+  Scale<Value> scale;
+  bool counts;
+
+  JAX_SAMPLE_INLINE Weight of(Value logit) const { return counts ? 1 : scale.weight(logit); }
+};
+
+}  // namespace jax_sample

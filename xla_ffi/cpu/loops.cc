@@ -1,0 +1,235 @@
+// Compiled with JAX_SAMPLE_LOOPS set to the name of the table that it defines.
+#include "cpu/loops.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace jax_sample::cpu {
+namespace {
+
+#if defined(__AVX512BW__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+constexpr int kLanes = kVectorBytes / 4;
+
+template <class T, int kCount>
+struct VectorType {
+  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
+};
+template <class T, int kCount = kVectorBytes / sizeof(T)>
+using Vector = typename VectorType<T, kCount>::Type;
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Words = Vector<uint32_t>;
+
+template <class V>
+JAX_SAMPLE_INLINE V load(const void* from) {
+  V vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class V>
+JAX_SAMPLE_INLINE void store(void* to, V vector) {
+  memcpy(to, &vector, sizeof vector);
+}
+
+// Bit i is set if lane i of a comparison's result is.
+template <class V>
+JAX_SAMPLE_INLINE uint64_t lane_bits(V flags) {
+  constexpr int kLaneBytes = sizeof(flags[0]);
+#if defined(__AVX512BW__)
+  if constexpr (kLaneBytes == 2) return _mm512_movepi16_mask(__m512i(flags));
+  if constexpr (kLaneBytes == 4) return _mm512_movepi32_mask(__m512i(flags));
+#elif defined(__AVX2__)
+  if constexpr (kLaneBytes == 2) {
+    const __m128i upper = _mm256_extracti128_si256(__m256i(flags), 1);
+    return _mm_movemask_epi8(_mm_packs_epi16(_mm256_castsi256_si128(__m256i(flags)), upper));
+  }
+  if constexpr (kLaneBytes == 4) return _mm256_movemask_ps(__m256(flags));
+#elif defined(__SSE2__)
+  if constexpr (kLaneBytes == 2)
+    return _mm_movemask_epi8(_mm_packs_epi16(__m128i(flags), __m128i{}));
+  if constexpr (kLaneBytes == 4) return _mm_movemask_ps(__m128(flags));
+#elif defined(__aarch64__)
+  if constexpr (kLaneBytes == 2)
+    return vaddvq_u16(uint16x8_t(flags) & uint16x8_t{1, 2, 4, 8, 16, 32, 64, 128});
+  if constexpr (kLaneBytes == 4) return vaddvq_u32(uint32x4_t(flags) & uint32x4_t{1, 2, 4, 8});
+#endif
+  uint64_t bits = 0;
+  for (int lane = 0; lane < kVectorBytes / kLaneBytes; ++lane)
+    bits |= uint64_t(flags[lane] & 1) << lane;
+  return bits;
+}
+
+// GCC 12 splits a generic widening into halves, which takes three instructions where one does.
+JAX_SAMPLE_INLINE Words load_words(const void* shorts) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(shorts)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(load<__m128i>(shorts)));
+#else
+  return __builtin_convertvector(load<Vector<uint16_t, kLanes>>(shorts), Words);
+#endif
+}
+
+JAX_SAMPLE_INLINE Floats load_floats(const float* logits) { return load<Floats>(logits); }
+
+JAX_SAMPLE_INLINE Floats load_floats(const BFloat16* logits) {
+  return Floats(load_words(logits) << 16);
+}
+
+JAX_SAMPLE_INLINE Floats load_floats(const Float16* logits) {
+#if defined(__AVX512BW__)
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(logits));
+#elif defined(__F16C__)
+  return _mm256_cvtph_ps(load<__m128i>(logits));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(logits));
+#else
+  const Ints bits = Ints(load_words(logits)), magnitude = bits & 0x7fff;
+  const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  const Ints rebiased = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7c00) & (112 << 23));
+  return Floats(Words(bits & 0x8000) << 16 | Words(magnitude < 0x400 ? subnormal : rebiased));
+#endif
+}
+
+template <class Logit>
+void forbid(const Logit* tile, int32_t size, const uint32_t* words, Logit* out) {
+  using Integer = Signed<Logit>;
+  constexpr int kCount = sizeof(Logit) == 2 && kLanes > 8 ? 16 : kVectorBytes / sizeof(Logit);
+  using V = Vector<Integer, kCount>;
+  V lane_bit = {};
+  for (int lane = 0; lane < kCount; ++lane) lane_bit[lane] = Integer(1u << lane);
+  const V forbidden = V{} + Integer(kInfinityBits<Logit> | ~kMagnitudeBits<Logit>);
+  for (uint32_t at = 0; at < uint32_t(size); at += kCount) {
+    const V allowed = lane_bit & Integer(words[at / 32] >> at % 32);
+    store(out + at, allowed == 0 ? forbidden : load<V>(tile + at));
+  }
+}
+
+template <class Logit>
+bool raise_maxima(const Logit* tile, int32_t size, Signed<Logit>* maxima) {
+  using V = Vector<Signed<Logit>>;
+  V magnitude = {};
+  for (int32_t at = 0; at < size; at += kVectorBytes / sizeof(Logit)) {
+    const V bits = load<V>(tile + at);
+    magnitude = greater(magnitude, bits & kMagnitudeBits<Logit>);
+    store(maxima + at, greater(load<V>(maxima + at), flip_negatives<Logit>(bits)));
+  }
+  return lane_bits(magnitude > kInfinityBits<Logit>);
+}
+
+// For each byte, the positions of its set bits and their number.
+struct BitPositions {
+  uint16_t of[256][8] = {};
+  uint8_t count[256] = {};
+
+  constexpr BitPositions() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 0; bit < 8; ++bit) {
+        if (byte >> bit & 1) of[byte][count[byte]++] = bit;
+      }
+    }
+  }
+};
+constexpr BitPositions kBitPositions;
+
+template <class Logit>
+int32_t collect(const Logit* tile, int32_t size, Signed<Logit> floor, uint16_t* offsets) {
+  using V = Vector<Signed<Logit>>;
+  int32_t count = 0;
+  for (int32_t at = 0; at < size; at += kTileStep) {
+    uint64_t below = 0;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kTileStep; lane += kVectorBytes / sizeof(Logit)) {
+      below |= lane_bits(flip_negatives<Logit>(load<V>(tile + at + lane)) < floor) << lane;
+    }
+    const uint64_t reached = ~below;
+    if (!reached) continue;
+    // No branch per token: which ones survive is unpredictable.
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kTileStep; lane += 8) {
+      const uint8_t byte = reached >> lane;
+      store(offsets + count,
+            load<Vector<uint16_t, 8>>(kBitPositions.of[byte]) + uint16_t(at + lane));
+      count += kBitPositions.count[byte];
+    }
+  }
+  return count;
+}
+
+template <class Logit>
+Tally tally(const Logit* tile, int32_t size, float value, int32_t last,
+            const Scale<float>& shared) {
+  const Scale<float> scale = shared;
+  Ints offset = {}, count = {};
+  for (int lane = 0; lane < kLanes; ++lane) offset[lane] = lane;
+  float weights[kTile];
+  for (int32_t at = 0; at < size; at += kLanes, offset += kLanes) {
+    const Floats logits = load_floats(tile + at);
+    const Ints kept = (logits > value) | ((logits == value) & (offset <= last));
+    const Floats weight = exp2_series<Floats, Words>(scale.log2_weight(logits)) * scale.unit;
+    store(weights + at, Ints(weight) & kept);
+    count -= kept;
+  }
+  Tally total = {};
+  for (int32_t at = 0; at < size; ++at) total.weight += round_weight(weights[at]);
+  for (int lane = 0; lane < kLanes; ++lane) total.count += count[lane];
+  return total;
+}
+
+template <class Logit>
+int32_t screen(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
+               const Draw& shared, float score) {
+  const Draw draw = shared;
+  const uint64_t counter = draw.noise.first_counter + first;
+  store(offsets + count, Vector<uint16_t, kSpare>{});
+
+  // Three plain loops: each keeps its constants in registers, and its iterations overlap.
+  Logit logits[kTile + kSpare];
+  for (int32_t at = 0; at < count + kLanes; ++at) logits[at] = tile[offsets[at]];
+
+  uint32_t bits[kTile + kSpare];
+  for (int32_t at = 0; at < count; at += kLanes) {
+    const Words lo = load_words(offsets + at) + uint32_t(counter);
+    const Words hi = uint32_t(counter >> 32) - Words(lo < uint32_t(counter));
+    store(bits + at, random_bits(draw.noise.key0, draw.noise.key1, hi, lo));
+  }
+
+  int32_t passed = 0;
+  for (int32_t at = 0; at < count; at += kLanes) {
+    const Floats tail = draw.noise.tail(uniform_of<Floats>(load<Words>(bits + at)));
+    const Floats tail_bits = __builtin_convertvector(Ints(tail), Floats);
+    uint64_t lanes = lane_bits(draw.may_reach(score, load_floats(logits + at), tail_bits));
+    for (; lanes; lanes &= lanes - 1) {
+      const int32_t position = at + __builtin_ctzll(lanes);
+      if (position < count) offsets[passed++] = offsets[position];
+    }
+  }
+  return passed;
+}
+
+template <class Logit>
+constexpr TypedLoops<Logit> typed_loops() {
+  if constexpr (std::is_same_v<Logit, double>) {
+    return {forbid<Logit>, raise_maxima<Logit>, collect<Logit>, nullptr, nullptr};
+  } else {
+    return {forbid<Logit>, raise_maxima<Logit>, collect<Logit>, tally<Logit>, screen<Logit>};
+  }
+}
+
+}  // namespace
+
+extern const Loops JAX_SAMPLE_LOOPS;
+const Loops JAX_SAMPLE_LOOPS = {typed_loops<Float16>(), typed_loops<BFloat16>(),
+                                typed_loops<float>(), typed_loops<double>()};
+
+}  // namespace jax_sample::cpu

@@ -1,0 +1,57 @@
+// The vector loops. loops.cc is compiled once for each instruction set, and all give the same bits.
+#pragma once
+
+#include "core/draw.h"
+#include "core/logit.h"
+
+namespace jax_sample::cpu {
+
+// Loops take a tile of a row at a time: a multiple of kTileStep tokens, at most kTile.
+constexpr int32_t kTile = 2048;
+constexpr int32_t kTileStep = 64;
+// Loops write whole vectors, so their outputs need this many spare entries.
+constexpr int32_t kSpare = 16;
+
+// A logit's sign and magnitude as one signed integer, so that 16-bit logits are compared as they
+// are.
+template <class Logit>
+using Signed = std::conditional_t<sizeof(Logit) == 2, int16_t,
+                                  std::conditional_t<sizeof(Logit) == 4, int32_t, int64_t>>;
+
+template <class Logit>
+constexpr Signed<Logit> kMagnitudeBits =
+    Signed<Logit>((uint64_t(1) << (8 * sizeof(Logit) - 1)) - 1);
+
+template <class Logit>
+constexpr Signed<Logit> kInfinityBits =
+    Signed<Logit>(std::is_same_v<Logit, Float16>    ? 0x7c00
+                  : std::is_same_v<Logit, BFloat16> ? 0x7f80
+                  : std::is_same_v<Logit, float>    ? 0x7f800000
+                                                    : 0x7ff0000000000000);
+
+// From a logit's bits to its Signed form, and back. Takes scalars or vectors.
+template <class Logit, class Integers>
+JAX_SAMPLE_INLINE Integers flip_negatives(Integers x) {
+  return x ^ ((x >> (8 * int(sizeof(Logit)) - 1)) & kMagnitudeBits<Logit>);
+}
+
+template <class Logit>
+struct TypedLoops {
+  // Copies the tile, with -inf for the tokens whose bit in `words` is clear.
+  void (*forbid)(const Logit* tile, int32_t size, const uint32_t* words, Logit* out);
+  // Raises maxima[i] to tile[i]. Returns whether the tile has a NaN.
+  bool (*raise_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
+  // Writes the offsets of the tokens that reach `floor`, and returns their number.
+  int32_t (*collect)(const Logit* tile, int32_t size, Signed<Logit> floor, uint16_t* offsets);
+  // Tallies the tokens above `value`, and those equal to it up to offset `last`. Null for float64.
+  Tally (*tally)(const Logit* tile, int32_t size, float value, int32_t last,
+                 const Scale<float>& scale);
+  // Keeps the offsets of the tokens whose noise may take them to `score`, and returns their number.
+  // The tile starts at token `first`. Null for float64.
+  int32_t (*screen)(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
+                    const Draw& draw, float score);
+};
+
+struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {};
+
+}  // namespace jax_sample::cpu

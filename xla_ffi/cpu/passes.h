@@ -1,0 +1,155 @@
+// The passes that StreamedRow asks for, on one thread. All working memory is in this object, on the
+// stack, and does not grow with the vocabulary.
+#pragma once
+
+#include "core/streamed_row.h"
+#include "cpu/tiles.h"
+
+namespace jax_sample::cpu {
+
+struct OneThread {
+  uint32_t lane() const { return 0; }
+  uint32_t lanes() const { return 1; }
+  uint32_t count(bool flag) const { return flag; }
+
+  template <class Op, class T>
+  T reduce(T value) const {
+    return value;
+  }
+};
+
+template <class Logit>
+class Passes : public OneThread {
+ public:
+  using Value = ValueOf<Logit>;
+  using Rank = RankOf<Value>;
+
+  Passes(Logits<Logit> logits, const TypedLoops<Logit>& loops)
+      : logits_(logits), loops_(loops), tiles_(logits, loops) {}
+
+  uint32_t list_capacity() const { return kListCapacity; }
+  int bin_bits() const { return kBinBits; }
+  bool writes_lists() const { return true; }
+  bool pruning_pays() const { return logits_.size > kTile; }
+
+  Value at(int32_t token) const { return logits_.at(token); }
+  Value maximum() { return tiles_.maximum(); }
+  Value bound_for_count(Value, int32_t count) const { return tiles_.bound_for_count(count); }
+
+  Rank first(Value max) {
+    Rank first = 0;
+    const auto floor = Tiles<Logit>::floor_of(max);
+    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+      const int32_t count = first ? 0 : loops_.collect(tile, size, floor, offsets_);
+      for (int32_t at = 0; at < count && !first; ++at) {
+        if (widen(tile[offsets_[at]]) == max) first = Order<Value>::rank(max, start + offsets_[at]);
+      }
+    });
+    return first;
+  }
+
+  Gathered<Value> gather(Window<Value> window) {
+    Gathered<Value> found = {0, {window.highest, window.lowest}};
+    for_each_in(window, [&](Value, Rank rank) {
+      if (found.count < list_capacity()) list_[found.count] = rank;
+      ++found.count;
+      found.extent = {std::min(found.extent.lowest, rank), std::max(found.extent.highest, rank)};
+    });
+    return found;
+  }
+
+  void sort(int32_t count, const Scale<Value>& scale) {
+    std::sort(list_, list_ + count, std::greater<>());
+    Weight running = 0;
+    for (int32_t at = 0; at < count; ++at) {
+      running_weights_[at] = running += scale.weight(Order<Value>::value(list_[at]));
+    }
+  }
+
+  SortedRow<Value, ShortList<Value>, OneThread> sorted(int32_t count, float temperature) {
+    return {{list_, running_weights_, count}, *this, temperature};
+  }
+
+  FoundBin find_bin(Window<Value> window, int shift, const Measure<Value>& measure, Weight target) {
+    const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
+    Weight bins[1 << kBinBits];
+    std::fill_n(bins, last + 1, 0);
+    for_each_in(window, [&](Value logit, Rank rank) {
+      bins[uint32_t((window.highest - rank) >> shift)] += measure.of(logit);
+    });
+    FoundBin bin = {0, 0};
+    while (bin.number < last && bin.before + bins[bin.number] < target)
+      bin.before += bins[bin.number++];
+    return bin;
+  }
+
+  // `window` must start at the row's first token.
+  Tally tally(Window<Value> window, const Scale<Value>& scale) {
+    Tally total = {};
+    if constexpr (Order<Value>::kWide) {
+      for_each_in(window,
+                  [&](Value logit, Rank) { total = total + Tally{scale.weight(logit), 1}; });
+    } else {
+      const float value = Order<float>::value(window.lowest);
+      const int64_t last = int64_t(kLastIndex) - uint32_t(window.lowest);
+      tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+        total = total + loops_.tally(tile, size, value, std::max<int64_t>(last - start, -1), scale);
+      });
+    }
+    return total;
+  }
+
+  Tally tally_row(const Scale<Value>& scale) {
+    return tally({scale.finite_cut(), Order<Value>::at_most(scale.max)}, scale);
+  }
+
+  // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
+  Bracket<float> bracket(float share, const Scale<float>& scale) const {
+    const float least = (0.99f * (1 - share) - 1e-7f) / logits_.size - 1 / scale.unit;
+    const Rank top = Order<float>::at_most(scale.max);
+    return {{least > 0 ? scale.cut_at(accurate_log(least)) : scale.finite_cut(), top}, top};
+  }
+
+  Entry contest(Window<float> window, const Draw& draw, Entry best) {
+    const auto floor = Tiles<Logit>::floor_of(Order<float>::value(window.lowest));
+    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+      int32_t count = loops_.collect(tile, size, floor, offsets_);
+      if (count) count = loops_.screen(tile, start, offsets_, count, draw, Draw::score(best));
+      for (int32_t at = 0; at < count; ++at) {
+        const float logit = widen(tile[offsets_[at]]);
+        const int32_t token = start + offsets_[at];
+        if (!window.contains(Order<float>::rank(logit, token))) continue;
+        const float u = draw.noise.uniform(token);
+        if (draw.may_reach_with(Draw::score(best), logit, u)) {
+          best = std::max(best, draw.entry(logit, token, u));
+        }
+      }
+    });
+    return best;
+  }
+
+ private:
+  static constexpr int kListCapacity = 2048, kBinBits = 11;
+
+  template <class Visit>
+  void for_each_in(Window<Value> window, Visit visit) {
+    const auto floor = Tiles<Logit>::floor_of(Order<Value>::value(window.lowest));
+    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+      const int32_t count = loops_.collect(tile, size, floor, offsets_);
+      for (int32_t at = 0; at < count && offsets_[at] < logits_.size - start; ++at) {
+        const Value logit = widen(tile[offsets_[at]]);
+        const Rank rank = Order<Value>::rank(logit, start + offsets_[at]);
+        if (window.contains(rank)) visit(logit, rank);
+      }
+    });
+  }
+
+  const Logits<Logit> logits_;
+  const TypedLoops<Logit>& loops_;
+  Tiles<Logit> tiles_;
+  uint16_t offsets_[kTile + kSpare];
+  Rank list_[kListCapacity];
+  Weight running_weights_[kListCapacity];
+};
+
+}  // namespace jax_sample::cpu

@@ -1,0 +1,99 @@
+// A row as tiles for the vector loops: masked, padded with -inf, and skipped where nothing matters.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "cpu/loops.h"
+
+namespace jax_sample::cpu {
+
+template <class Logit>
+class Tiles {
+ public:
+  using Value = ValueOf<Logit>;
+
+  Tiles(Logits<Logit> logits, const TypedLoops<Logit>& loops) : logits_(logits), loops_(loops) {}
+
+  // Calls visit(tile, first token, padded size) for each tile.
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (int64_t first = 0; first < logits_.size; first += kTile) {
+      const int32_t size = std::min<int64_t>(logits_.size - first, kTile), padded = pad(size);
+      const Logit* tile = logits_.data + first;
+      if (size < padded) {
+        memcpy(copy_, tile, size * sizeof(Logit));
+        std::fill(copy_ + size, copy_ + padded, logit_of(kMinusInfinity));
+        tile = copy_;
+      }
+      if (logits_.mask.present()) {
+        uint32_t words[kTile / 32];
+        for (int32_t at = 0; at < padded / 32; ++at) words[at] = logits_.mask.word(first / 32 + at);
+        loops_.forbid(tile, padded, words, copy_);
+        tile = copy_;
+      }
+      visit(tile, int32_t(first), padded);
+    }
+  }
+
+  // NaN if any logit is. Also records the maxima that `bound_for_count` needs.
+  Value maximum() {
+    groups_ = pad(std::min(logits_.size, kTile));
+    std::fill_n(maxima_, groups_, kMinusInfinity);
+    bool has_nan = false;
+    for_each([&](const Logit* tile, int32_t, int32_t size) {
+      has_nan |= loops_.raise_maxima(tile, size, maxima_);
+    });
+    Signed<Logit> max = kMinusInfinity;
+    for (int32_t at = 0; at < groups_; ++at) max = std::max(max, maxima_[at]);
+    return has_nan ? kNaN : widen(logit_of(max));
+  }
+
+  // A value that at least `count` tokens reach: that of group maximum number `count`. Groups
+  // interleave token by token, because frequent tokens cluster at low indices.
+  Value bound_for_count(int32_t count) const {
+    if (count > groups_) return -kInfinity;
+    Signed<Logit> merged[kTile];
+    int32_t groups = groups_;
+    std::copy_n(maxima_, groups, merged);
+    for (; groups % 2 == 0 && groups >= 4 * count; groups /= 2) {
+      for (int32_t at = 0; at < groups / 2; ++at)
+        merged[at] = std::max(merged[at], merged[groups / 2 + at]);
+    }
+    std::nth_element(merged, merged + count - 1, merged + groups, std::greater<>());
+    return widen(logit_of(merged[count - 1]));
+  }
+
+  // A floor for `collect` that lets every logit of `value` or more through.
+  static Signed<Logit> floor_of(Value value) {
+    // -0 is 0, and so are subnormal numbers on a thread that flushes them.
+    if (std::abs(value) < FLT_MIN) value = -FLT_MIN;
+    if constexpr (sizeof(Logit) == sizeof(Value)) {
+      return flip_negatives<Logit>(bit_cast<Signed<Logit>>(value));
+    } else {
+      int32_t low = kMinusInfinity, high = kInfinityBits<Logit>;
+      while (low < high) {
+        const int32_t middle = (low + high) >> 1;
+        const bool below = widen(logit_of(middle)) < value;
+        low = below ? middle + 1 : low;
+        high = below ? high : middle;
+      }
+      return low;
+    }
+  }
+
+ private:
+  static constexpr Signed<Logit> kMinusInfinity = ~kInfinityBits<Logit>;
+
+  static int32_t pad(int32_t size) { return (size + kTileStep - 1) / kTileStep * kTileStep; }
+
+  static Logit logit_of(Signed<Logit> x) { return bit_cast<Logit>(flip_negatives<Logit>(x)); }
+
+  const Logits<Logit> logits_;
+  const TypedLoops<Logit>& loops_;
+  int32_t groups_ = 0;
+  alignas(64) Logit copy_[kTile];
+  alignas(64) Signed<Logit> maxima_[kTile];
+};
+
+}  // namespace jax_sample::cpu

@@ -1,0 +1,81 @@
+// Cheap, safe bounds on a cut. They only save work: the exact steps that follow decide.
+#pragma once
+
+#include "core/streamed_row.h"
+#include "cuda/fused/histogram.cuh"
+#include "cuda/fused/reader.cuh"
+
+namespace jax_sample::cuda {
+
+// Far more than the rounding of the few float32 operations that make a bin's number.
+constexpr float kEdgeMargin = 1e-5f;
+
+// A value that at least `count` tokens reach, because that many threads' maxima do. They are binned
+// by the bits of their distance from the row's maximum, which suits logits of any scale.
+template <class Value>
+JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Value thread_max, Value max,
+                                          int32_t count) {
+  using Bins = Histogram<RankOf<Value>>;
+  constexpr int kOctaveBits = 4, kNearest = (127 - 8) << 23;  // 16 octaves, from 2^-8
+  const int shift = 23 + kOctaveBits - Bins::bin_bits();
+  const uint32_t last = Bins::bins() - 1;
+
+  Bins histogram;
+  const float distance = thread_max == max ? 0 : float(max - thread_max);
+  histogram.count(lesser<uint32_t>(greater(__float_as_int(distance) - kNearest, 0) >> shift, last));
+  const uint32_t running = block.running_sum(histogram.template total<uint32_t>()).through_mine;
+  const uint32_t bin = block.count(running < count);
+  if (bin >= last) return -kInfinity;
+  return max - __int_as_float(kNearest + ((bin + 1) << shift)) * (1 + kEdgeMargin);
+}
+
+// Brackets top-p's cut from counts alone: a bin's tokens weigh between what its two edges do.
+// A token with weight B before it and R from it on is kept if (1 - share) * B < share * R.
+template <class Logit>
+JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, const Reader<Logit>& reader,
+                                                     float share, const Scale<float>& scale) {
+  using Bins = Histogram<RankOf<float>>;
+  // Tokens past the last bin are not counted. Together they weigh under this much of 1 - share.
+  constexpr float kUncounted = 0.1f;
+  const float rest = 1 - share, uncounted = kUncounted * rest;
+  const float bin_depth = __logf(reader.size() / uncounted) / Bins::bins();  // in z
+  const float bin_width = bin_depth * scale.temperature;
+
+  Bins histogram;
+  const float max = scale.max, bins_per_logit = 1 / bin_width;
+  reader.for_each_logit([&](float logit) {
+    // Adding 2^23 and rounding down leaves the bin's number in the low bits.
+    const uint32_t bin =
+        __float_as_uint(__fmaf_rd(max - logit, bins_per_logit, 0x1p23f)) - __float_as_uint(0x1p23f);
+    if (bin < Bins::bins()) histogram.count(bin);
+  });
+  const uint32_t count = histogram.template total<uint32_t>();
+
+  // `heaviest` is above, and `lightness` times it below, the weight of every token of this bin.
+  const float heaviest = __expf(-bin_depth * threadIdx.x) * 1.0005f;
+  const float lightness = __expf(-bin_depth) * 0.999f;
+  const RunningSum<float> weight = block.running_sum(count * heaviest);
+  const float rounding = 1e-5f * weight.total + reader.size() / scale.unit;
+  const auto surely_kept = [&](float before) {
+    return rest * (before + rounding) < share * (lightness * (weight.total - before) - rounding);
+  };
+  const float most_after = weight.total - weight.through_mine + 1.01f * uncounted + rounding;
+  const bool ends_nucleus =
+      rest * (lightness * weight.through_mine - rounding) >= share * most_after;
+
+  // The first bin that may hold the cut, that may hold a dropped token, and that ends the nucleus.
+  const uint32_t first_open = block.count(surely_kept(weight.through_mine));
+  const bool doubtful = count && !surely_kept(weight.through_mine - heaviest);
+  const uint32_t first_doubtful = block.reduce<Min>(doubtful ? threadIdx.x : Bins::bins());
+  const uint32_t last_open = block.count(!ends_nucleus);
+
+  const auto from_bin = [&](uint32_t bin) {
+    return Order<float>::at_most(max - bin * bin_width * (1 - kEdgeMargin));
+  };
+  const float least = greater(max - (last_open + 1) * bin_width * (1 + kEdgeMargin), -FLT_MAX);
+  return {{last_open < Bins::bins() ? Order<float>::at_least(least) : scale.finite_cut(),
+           from_bin(first_open)},
+          from_bin(first_doubtful) + 1};
+}
+
+}  // namespace jax_sample::cuda

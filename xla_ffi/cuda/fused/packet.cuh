@@ -1,0 +1,129 @@
+// Sixteen bytes of logits, worked on in their own type.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "core/logit.h"
+
+namespace jax_sample::cuda {
+
+// A thread loads this many packets at once, and marks their tokens in one 32-bit word.
+constexpr int kPacketsPerLoad = 4;
+
+JAX_SAMPLE_INLINE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+JAX_SAMPLE_INLINE double max_or_nan(double a, double b) { return a > b || a != a ? a : b; }
+
+// float and double.
+template <class Logit, bool kPaired = sizeof(Logit) == 2>
+struct alignas(16) Packet {
+  static constexpr int kTokens = 16 / sizeof(Logit);
+  using Floor = Logit;
+
+  Logit logits[kTokens];
+
+  JAX_SAMPLE_INLINE Logit value(int token) const { return logits[token]; }
+
+  // Sets the tokens whose bit is clear to -inf.
+  JAX_SAMPLE_INLINE void keep(uint32_t bits) {
+#pragma unroll
+    for (int at = 0; at < kTokens; ++at) logits[at] = bits >> at & 1 ? logits[at] : -kInfinity;
+  }
+
+  JAX_SAMPLE_INLINE void raise_to(const Packet& other) {
+#pragma unroll
+    for (int at = 0; at < kTokens; ++at) logits[at] = max_or_nan(logits[at], other.logits[at]);
+  }
+
+  JAX_SAMPLE_INLINE Logit max() const {
+    Logit max = logits[0];
+#pragma unroll
+    for (int at = 1; at < kTokens; ++at) max = max_or_nan(max, logits[at]);
+    return max;
+  }
+
+  static JAX_SAMPLE_INLINE Floor floor_of(Logit value) { return value; }
+
+  // A mark for each token that reaches `floor`, placed for packet `number` of a load.
+  JAX_SAMPLE_INLINE uint32_t marks(Floor floor, int number) const {
+    uint32_t marks = 0;
+#pragma unroll
+    for (int at = 0; at < kTokens; ++at) {
+      if (logits[at] >= floor) marks |= 1u << (number * kTokens + at);
+    }
+    return marks;
+  }
+
+  static JAX_SAMPLE_INLINE uint32_t packet_of_mark(uint32_t mark) { return mark / kTokens; }
+  static JAX_SAMPLE_INLINE uint32_t token_of_mark(uint32_t mark) { return mark % kTokens; }
+};
+
+// float16 and bfloat16, two tokens an instruction.
+template <class Logit>
+struct alignas(16) Packet<Logit, true> {
+  static constexpr int kTokens = 8, kPairs = 4;
+  static constexpr bool kHalf = std::is_same_v<Logit, Float16>;
+  using Pair = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
+  using Floor = uint32_t;
+
+  uint32_t pairs[kPairs];
+
+  static JAX_SAMPLE_INLINE Pair as_pair(uint32_t bits) { return reinterpret_cast<Pair&>(bits); }
+
+  static JAX_SAMPLE_INLINE uint32_t max_of(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hmax2_nan(as_pair(a), as_pair(b)));
+  }
+
+  static JAX_SAMPLE_INLINE float half_of(uint32_t pair, bool upper) {
+    if (!kHalf) return __uint_as_float(upper ? pair & 0xffff0000 : pair << 16);
+    return widen(Logit{uint16_t(upper ? pair >> 16 : pair)});
+  }
+
+  JAX_SAMPLE_INLINE float value(int token) const { return half_of(pairs[token / 2], token % 2); }
+
+  JAX_SAMPLE_INLINE void keep(uint32_t bits) {
+    constexpr uint32_t kForbidden = kHalf ? 0xfc00fc00 : 0xff80ff80;
+    const uint32_t spread = (bits & 0xff) * 0x8001;  // bit i + 1 again at i + 16
+#pragma unroll
+    for (int at = 0; at < kPairs; ++at) {
+      const uint32_t allowed = (spread >> 2 * at & 0x10001) * 0xffff;
+      pairs[at] = (pairs[at] & allowed) | (kForbidden & ~allowed);
+    }
+  }
+
+  JAX_SAMPLE_INLINE void raise_to(const Packet& other) {
+#pragma unroll
+    for (int at = 0; at < kPairs; ++at) pairs[at] = max_of(pairs[at], other.pairs[at]);
+  }
+
+  JAX_SAMPLE_INLINE float max() const {
+    const uint32_t pair = max_of(max_of(pairs[0], pairs[1]), max_of(pairs[2], pairs[3]));
+    return max_or_nan(half_of(pair, false), half_of(pair, true));
+  }
+
+  static JAX_SAMPLE_INLINE Floor floor_of(float value) {
+    return 0x10001u * (kHalf ? __half_as_ushort(__float2half_ru(value))
+                             : __bfloat16_as_ushort(__float2bfloat16_ru(value)));
+  }
+
+  // Even tokens mark the word's lower half and odd ones its upper, as the comparison leaves them.
+  JAX_SAMPLE_INLINE uint32_t marks(Floor floor, int number) const {
+    uint32_t marks = 0;
+#pragma unroll
+    for (int at = 0; at < kPairs; ++at) {
+      marks |= __hge2_mask(as_pair(pairs[at]), as_pair(floor)) & 0x10001u << (number * kPairs + at);
+    }
+    return marks;
+  }
+
+  static JAX_SAMPLE_INLINE uint32_t packet_of_mark(uint32_t mark) { return mark % 16 / kPairs; }
+  static JAX_SAMPLE_INLINE uint32_t token_of_mark(uint32_t mark) {
+    return mark % kPairs * 2 + mark / 16;
+  }
+};
+
+}  // namespace jax_sample::cuda

@@ -1,0 +1,179 @@
+// The passes that StreamedRow asks for, on a cluster. Every block ends each with the same answer,
+// and keeps its own copy of the short list.
+#pragma once
+
+#include "core/streamed_row.h"
+#include "cuda/fused/bounds.cuh"
+
+namespace jax_sample::cuda {
+
+struct StaticShared {
+  Mailbox warps, blocks;
+  uint32_t gathered;
+  uint32_t best_score;  // as a key
+};
+
+template <class Logit>
+class Passes {
+ public:
+  using Value = ValueOf<Logit>;
+  using Rank = RankOf<Value>;
+
+  JAX_SAMPLE_INLINE Passes(Logits<Logit> logits, StaticShared& shared, Block& block)
+      : reader_(logits), shared_(shared), block_(block), cluster_(block, shared.blocks) {}
+
+  JAX_SAMPLE_INLINE uint32_t lane() const { return Cluster::lane(); }
+  JAX_SAMPLE_INLINE uint32_t lanes() const { return Cluster::lanes(); }
+  JAX_SAMPLE_INLINE uint32_t list_capacity() const { return blockDim.x; }
+  JAX_SAMPLE_INLINE int bin_bits() const { return Histogram<Rank>::bin_bits(); }
+  JAX_SAMPLE_INLINE bool writes_lists() const { return Cluster::block_rank() == 0; }
+  JAX_SAMPLE_INLINE Value at(int32_t token) const { return reader_.at(token); }
+
+  // A second round of the draw costs a block about as much as hashing this many tokens.
+  JAX_SAMPLE_INLINE bool pruning_pays() const { return reader_.size() > 6144 * Cluster::blocks(); }
+
+  JAX_SAMPLE_INLINE Value maximum() {
+    thread_max_ = reader_.scan_maxima();
+    cluster_.await_start();
+    return Order<Value>::value_of_key(cluster_.reduce<Max>(Order<Value>::key_or_nan(thread_max_)));
+  }
+
+  JAX_SAMPLE_INLINE Rank first(Value max) {
+    uint32_t first = kLastIndex;
+    reader_.for_each_in({Order<Value>::at_least(max), Order<Value>::at_most(max)},
+                        [&](Value, uint32_t token, Rank) { first = lesser(first, token); });
+    return Order<Value>::rank(max, cluster_.reduce<Min>(first));
+  }
+
+  JAX_SAMPLE_INLINE Value bound_for_count(Value max, int32_t count) {
+    return bound_from_maxima(block_, thread_max_, max, count);
+  }
+
+  JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale) {
+    return bracket_from_counts(block_, reader_, share, scale);
+  }
+
+  JAX_SAMPLE_INLINE Gathered<Value> gather(Window<Value> window) {
+    if (threadIdx.x == 0) shared_.gathered = 0;
+    __syncthreads();
+    Window<Value> extent = {window.highest, window.lowest};
+    reader_.for_each_in(window, [&](Value, int32_t, Rank rank) {
+      const uint32_t position = atomicAdd(&shared_.gathered, 1);
+      if (position < list_capacity()) list()[position] = rank;
+      extent = {lesser(extent.lowest, rank), greater(extent.highest, rank)};
+    });
+    __syncthreads();
+
+    const uint32_t mine = shared_.gathered;
+    uint32_t total = mine, before = 0;
+    if (Cluster::blocks() > 1) {
+      const uint32_t theirs = cluster_.exchange(mine, 0u);
+      total = warp_reduce<Sum>(theirs);
+      before = warp_reduce<Sum>(warp_lane() < Cluster::block_rank() ? theirs : 0);
+    }
+    if (total > list_capacity()) {
+      return {total, {cluster_.reduce<Min>(extent.lowest), cluster_.reduce<Max>(extent.highest)}};
+    }
+    if (threadIdx.x < mine) {
+      const Rank rank = list()[threadIdx.x];
+      for (uint32_t block = 0; block < Cluster::blocks(); ++block) {
+        Cluster::in_block(block, unsorted())[before + threadIdx.x] = rank;
+      }
+    }
+    Cluster::sync();
+    return {total};
+  }
+
+  // Sorts by counting the tokens ahead of each, with as many lanes to a token as the block can
+  // spare.
+  JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale) {
+    const int helper_bits = lesser(bin_bits() - (32 - __clz(count - 1)), 5);
+    const uint32_t helpers = 1 << helper_bits, item = threadIdx.x >> helper_bits;
+    const Rank rank = item < count ? unsorted()[item] : 0;
+    uint32_t ahead = 0;
+    if (item < count) {
+#pragma unroll 4
+      for (uint32_t other = threadIdx.x & (helpers - 1); other < count; other += helpers) {
+        ahead += unsorted()[other] > rank;
+      }
+    }
+    for (uint32_t step = 1; step < helpers; step *= 2)
+      ahead += __shfl_xor_sync(kAllLanes, ahead, step);
+    if (item < count && (threadIdx.x & (helpers - 1)) == 0) list()[ahead] = rank;
+    __syncthreads();
+
+    const bool listed = threadIdx.x < count;
+    const Weight weight = listed ? scale.weight(Order<Value>::value(list()[threadIdx.x])) : 0;
+    running_weights()[threadIdx.x] = block_.running_sum(weight).through_mine;
+    __syncthreads();
+  }
+
+  JAX_SAMPLE_INLINE SortedRow<Value, ShortList<Value>, Block> sorted(int32_t count,
+                                                                     float temperature) {
+    return {{list(), running_weights(), count}, block_, temperature};
+  }
+
+  JAX_SAMPLE_INLINE FoundBin find_bin(Window<Value> window, int shift,
+                                      const Measure<Value>& measure, Weight target) {
+    Histogram<Rank> histogram;
+    reader_.for_each_in(window, [&](Value logit, int32_t, Rank rank) {
+      const uint32_t bin = uint32_t((window.highest - rank) >> shift);
+      measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
+    });
+    const Weight mine = histogram.template total<Weight>();
+    const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
+    const bool passed = block_.running_sum(mine).through_mine < target && threadIdx.x < last;
+    return {block_.count(passed), block_.reduce<Sum>(passed ? mine : 0)};
+  }
+
+  JAX_SAMPLE_INLINE Tally tally(Window<Value> window, const Scale<Value>& scale) {
+    Weight weight = 0;
+    uint32_t count = 0;
+    reader_.for_each_in(
+        window, [&](Value logit, int32_t, Rank) { weight += scale.weight(logit), ++count; });
+    return cluster_.reduce<Sum>(Tally{weight, count});
+  }
+
+  JAX_SAMPLE_INLINE Tally tally_row(const Scale<Value>& scale) {
+    Weight weight = 0;
+    uint32_t count = 0;
+    reader_.for_each_logit(
+        [&](Value logit) { weight += scale.weight(logit), count += logit > -kInfinity; });
+    return cluster_.reduce<Sum>(Tally{weight, count});
+  }
+
+  JAX_SAMPLE_INLINE Entry contest(Window<float> window, const Draw& draw, Entry best) {
+    if (threadIdx.x == 0) shared_.best_score = 0;
+    __syncthreads();
+    float score = Draw::score(best);
+    reader_.for_each_in(window, [&](float logit, int32_t token, Rank) {
+      const float u = draw.noise.uniform(token);
+      if (!draw.may_reach_with(score, logit, u)) return;
+      best = greater(best, draw.entry(logit, token, u));
+      // Learning the block's best score soon keeps a thread out of this branch.
+      const uint32_t key = best >> 32;
+      score = Order<float>::value_of_key(greater(atomicMax(&shared_.best_score, key), key));
+    });
+    return cluster_.reduce<Max>(best);
+  }
+
+ private:
+  static JAX_SAMPLE_INLINE Rank* list() { return shared_array<Rank>(SharedLayout<Rank>::kList); }
+
+  static JAX_SAMPLE_INLINE Rank* unsorted() {
+    return shared_array<Rank>(SharedLayout<Rank>::kUnsorted);
+  }
+
+  // In the place of the unsorted list, which the sort has finished with by then.
+  static JAX_SAMPLE_INLINE Weight* running_weights() {
+    return reinterpret_cast<Weight*>(unsorted());
+  }
+
+  Reader<Logit> reader_;
+  StaticShared& shared_;
+  Block& block_;
+  Cluster cluster_;
+  Value thread_max_;
+};
+
+}  // namespace jax_sample::cuda

@@ -1,0 +1,30 @@
+// The fused kernel's dynamic shared memory, which grows with the block.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_sample::cuda {
+
+// A thread keeps this many maxima of its share of a row.
+constexpr int kSectionsPerThread = 16;
+
+// Each array's offset, in bytes a thread.
+template <class Rank>
+struct SharedLayout {
+  static constexpr uint32_t kList = 0;
+  static constexpr uint32_t kUnsorted = kList + sizeof(Rank);
+  static constexpr uint32_t kBins = kUnsorted + sizeof(Rank);
+  static constexpr uint32_t kSectionMaxima = kBins + 2 * sizeof(uint32_t);
+  static constexpr uint32_t kQueues = kSectionMaxima + kSectionsPerThread * sizeof(uint16_t);
+  static constexpr uint32_t kBytesPerThread = kQueues + 32 * sizeof(uint16_t);
+};
+
+#ifdef __CUDACC__
+template <class T>
+__device__ __forceinline__ T* shared_array(uint32_t offset_per_thread) {
+  extern __shared__ __align__(16) unsigned char dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared + offset_per_thread * blockDim.x);
+}
+#endif
+
+}  // namespace jax_sample::cuda

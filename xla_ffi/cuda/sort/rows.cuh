@@ -1,0 +1,76 @@
+// The rule's view of a row that CUB has sorted.
+#pragma once
+
+#include "core/problem.h"
+#include "core/sorted_row.h"
+#include "cuda/team.cuh"
+
+namespace jax_sample::cuda {
+
+// Reads any logit type, so that the pipeline is compiled once for each width of ranking.
+template <class Value>
+struct AnyLogits {
+  const Problem& problem;
+  uint32_t row;
+
+  JAX_SAMPLE_INLINE Value at(uint32_t token) const {
+    if constexpr (Order<Value>::kWide) return problem.logits_of<double>(row).at(token);
+    if (problem.type == LogitType::kFloat16) return problem.logits_of<Float16>(row).at(token);
+    if (problem.type == LogitType::kBFloat16) return problem.logits_of<BFloat16>(row).at(token);
+    return problem.logits_of<float>(row).at(token);
+  }
+};
+
+template <class Value>
+struct WholeList {
+  AnyLogits<Value> logits;
+  const uint32_t* indices;  // counted from the chunk's start
+  const Weight* running_weights;
+  uint32_t first_index;
+  // The scan runs on across rows and may wrap around. Differences are exact all the same.
+  Weight before;
+  int32_t size;
+
+  JAX_SAMPLE_INLINE int32_t token(int32_t at) const { return indices[at] - first_index; }
+  JAX_SAMPLE_INLINE Weight cumulative(int32_t at) const { return running_weights[at] - before; }
+
+  JAX_SAMPLE_INLINE RankOf<Value> rank(int32_t at) const {
+    return Order<Value>::rank(logits.at(token(at)), token(at));
+  }
+};
+
+template <class ValueType>
+class WholeSortedRow {
+ public:
+  using Value = ValueType;
+  using Sorted = SortedRow<Value, WholeList<Value>, Block>;
+
+  JAX_SAMPLE_INLINE WholeSortedRow(WholeList<Value> list, Block& block, float temperature)
+      : list_(list), sorted_(list, block, temperature) {}
+
+  JAX_SAMPLE_INLINE uint32_t lane() const { return threadIdx.x; }
+  JAX_SAMPLE_INLINE uint32_t lanes() const { return blockDim.x; }
+  JAX_SAMPLE_INLINE Value at(int32_t token) const { return list_.logits.at(token); }
+  JAX_SAMPLE_INLINE Value maximum() const { return at(list_.token(0)); }  // a NaN sorts first
+  JAX_SAMPLE_INLINE RankOf<Value> first() const { return list_.rank(0); }
+
+  template <class Then>
+  JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, Then then) {
+    return then(sorted_, greater(top_k ? sorted_.nth(top_k) : 0, scale.finite_cut()));
+  }
+
+  JAX_SAMPLE_INLINE Tally tally(RankOf<Value> cut, const Scale<Value>& scale) {
+    return sorted_.tally(cut, scale);
+  }
+
+  template <class Emit>
+  JAX_SAMPLE_INLINE void list_first(int32_t count, const Scale<Value>&, Emit emit) {
+    sorted_.list_first(count, emit);
+  }
+
+ private:
+  WholeList<Value> list_;
+  Sorted sorted_;
+};
+
+}  // namespace jax_sample::cuda
