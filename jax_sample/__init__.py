@@ -1,0 +1,19 @@
+"""The token sampler for JAX: exact, sort-free, and the same token as `jax.random.categorical`."""
+
+from . import _jaxlib_version  # noqa: F401  Must come first: it refuses a jaxlib that is too old.
+from ._logprobs import log_prob, sample_with_logprobs
+from ._penalties import apply_penalties
+from ._random_sample import random_sample, workspace_size
+from ._sample import filter_logits, sample
+from ._speculation import verify_draft
+
+__all__ = [
+    "apply_penalties",
+    "filter_logits",
+    "log_prob",
+    "random_sample",
+    "sample",
+    "sample_with_logprobs",
+    "verify_draft",
+    "workspace_size",
+]

@@ -1,0 +1,95 @@
+"""Emits the FFI call. It is a primitive of its own because `ffi_call` takes no sharding rule."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from . import _native
+from ._request import RESULT_DTYPES, Arrays, Request
+
+_call_p = Primitive("jax_sample_call")
+_call_p.multiple_results = True
+
+
+def custom_call(operands: Arrays, request: Request, partitioned_axes: int) -> list[jax.Array]:
+    """Runs `request.implementation`. XLA may split the first `partitioned_axes` among devices."""
+    results = {name: (request.shape_of(name), RESULT_DTYPES[name]) for name in request.results}
+    if request.implementation == "cub":
+        # An extra result, so that XLA plans it and a CUDA graph can replay its address.
+        vocab = operands["logits"].shape[-1]
+        results["workspace"] = (_workspace_shape(request.batch, vocab, partitioned_axes), jnp.uint8)
+    arrays = _call_p.bind(
+        *operands.values(),
+        names=tuple(operands),
+        results=tuple(results.items()),
+        request=request,
+        partitioned_axes=partitioned_axes,
+    )
+    return list(arrays[: len(request.results)])
+
+
+def _workspace_shape(batch: tuple[Any, ...], vocab: int, partitioned_axes: int) -> tuple[Any, ...]:
+    """Axes whose size the handler learns only when it runs get a workspace for each of their rows."""
+    symbolic = any(jax.export.is_symbolic_dim(size) for size in batch)
+    axes = len(batch) if symbolic else partitioned_axes
+    return (*batch[:axes], _native.cpu.sort_workspace_size(math.prod(batch[axes:]), vocab))
+
+
+def _abstract_eval(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:
+    return [jax.core.ShapedArray(shape, dtype) for _, (shape, dtype) in results]
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], shared: int) -> Any:
+    """Shardy's rule: the first `shared` axes of all arrays go together, and the rest stay whole."""
+    sizes = list(results[0].shape[:shared])
+
+    def name(factor: int) -> str:
+        return "ijklmnopqrstuvwxyz"[factor] if factor < 18 else f"z_{factor - 17}"
+
+    def factors(array: Any) -> str:
+        own = range(len(sizes), len(sizes) + array.ndim - shared)
+        sizes.extend(array.shape[shared:])
+        return f"[{', '.join(map(name, [*range(shared), *own]))}]"
+
+    mapping = "->".join(f"({', '.join(map(factors, side))})" for side in (operands, results))
+    listed = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
+    return mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<{mapping} {{{listed}}}, custom>")
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    names: tuple[str, ...],
+    results: Any,
+    request: Request,
+    partitioned_axes: int,
+) -> Any:
+    batch_axes = {"num_batch_dims": str(partitioned_axes)}
+    attributes = {"mhlo.frontend_attributes": mlir.ir_attribute(batch_axes)}
+    if partitioned_axes:
+        attributes["sdy.sharding_rule"] = _sharding_rule(
+            ctx.avals_in, ctx.avals_out, partitioned_axes
+        )
+    target = _native.TARGETS[str(request.implementation)]
+    return jax.ffi.ffi_lowering(target, extra_attributes=attributes)(
+        ctx,
+        *values,
+        operands=" ".join(names),
+        results=" ".join(name for name, _ in results),
+        noise_axes=np.int64(sum(1 << axis for axis in request.noise_axes)),
+        high_noise=request.high_noise,
+        temperature_last=request.temperature_last,
+        all_greedy=request.all_greedy,
+        kind=request.kind,
+        **dict(request.tuning),
+    )
+
+
+_call_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_call_p, _lower)

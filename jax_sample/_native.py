@@ -1,0 +1,29 @@
+"""Loads the native modules and registers their handlers with XLA."""
+
+import importlib
+import importlib.util
+
+import jax
+
+# Exported programs store these names. A change to a target's calling convention needs a new one.
+TARGETS = {"fused": "jax_sample_fused_v1", "cub": "jax_sample_cub_v1"}
+
+HOW_TO_GET_CUDA = (
+    "Reinstall jax_sample with nvcc on the PATH, or with NVIDIA's compiler wheels: "
+    "JAX_SAMPLE_CUDA=WHEELS pip install --force-reinstall --no-deps <its folder or git URL>"
+)
+
+cpu = importlib.import_module("jax_sample._cpu")
+jax.ffi.register_ffi_target(TARGETS["fused"], cpu.fused, platform="cpu")
+
+# The native implementations of each platform.
+BUILT: dict[str, tuple[str, ...]] = {"cpu": ("fused",), "cuda": ()}
+
+if importlib.util.find_spec("jax_sample._cuda"):
+    _cuda = importlib.import_module("jax_sample._cuda")
+    BUILT["cuda"] = ("fused", "cub")
+    for _name in BUILT["cuda"]:
+        jax.ffi.register_ffi_target(TARGETS[_name], getattr(_cuda, _name), platform="CUDA")
+
+for _target in TARGETS.values():
+    jax.ffi.register_ffi_target_as_batch_partitionable(_target)

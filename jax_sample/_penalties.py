@@ -1,0 +1,71 @@
+"""Repetition, presence and frequency penalties, in plain JAX that XLA fuses."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from . import _checks
+
+
+def apply_penalties(
+    logits: ArrayLike,
+    output_counts: ArrayLike,
+    prompt_mask: ArrayLike | None = None,
+    *,
+    repetition: ArrayLike = 1.0,
+    presence: ArrayLike = 0.0,
+    frequency: ArrayLike = 0.0,
+) -> jax.Array:
+    """Returns float32 logits that discourage the tokens already seen.
+
+    Args:
+        logits: `[..., V]`.
+        output_counts: integers `[..., V]`: how often each token has been generated.
+        prompt_mask: booleans `[..., V]`: the prompt's tokens, which only `repetition` affects.
+        repetition: divides the positive logits of seen tokens, and multiplies their others.
+        presence: then subtracted from each generated token.
+        frequency: then subtracted for each time that a token was generated.
+
+    Each penalty is a scalar or per row. The two arrays may be `[V]`, or have batch axes of size 1.
+    """
+    shape = _checks.logits("logits", logits).shape
+    _check_per_token("output_counts", output_counts, shape, "iu", "an integer type")
+    if prompt_mask is not None:
+        _check_per_token("prompt_mask", prompt_mask, shape, "b", "bool")
+    given = {"repetition": repetition, "presence": presence, "frequency": frequency}
+    penalties = [_checks.per_row(n, _checks.floats(n, x), shape[:-1]) for n, x in given.items()]
+    result: jax.Array = _apply(logits, output_counts, prompt_mask, penalties)
+    return result
+
+
+def _check_per_token(name: str, value: Any, shape: _checks.Shape, kinds: str, wanted: str) -> None:
+    if getattr(_checks.array(name, value).dtype, "kind", "?") not in kinds:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {wanted}")
+    if value.shape[-1:] != shape[-1:] or not (
+        value.ndim == 1 or _checks.broadcasts(value.shape, shape)
+    ):
+        raise ValueError(
+            f"{name} has shape {value.shape}; it must be [V] or the logits' shape {shape}, with "
+            "every batch axis full or 1"
+        )
+
+
+@jax.jit
+def _apply(
+    logits: jax.Array, counts: jax.Array, prompt_mask: jax.Array | None, penalties: list[jax.Array]
+) -> jax.Array:
+    repetition, presence, frequency = (
+        jax.lax.broadcast_to_rank(jnp.asarray(penalty, jnp.float32)[..., None], logits.ndim)
+        for penalty in penalties
+    )
+    logits = logits.astype(jnp.float32)
+    counts = jax.lax.broadcast_to_rank(counts, logits.ndim).astype(jnp.float32)
+    seen = counts > 0
+    if prompt_mask is not None:
+        seen |= jax.lax.broadcast_to_rank(prompt_mask, logits.ndim)
+    logits = jnp.where(
+        seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
+    )
+    return logits - (frequency * counts + jnp.where(counts > 0, presence, 0))

@@ -1,0 +1,87 @@
+"""The one primitive behind every public function."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import PartitionSpec
+
+from . import _lowering
+from ._request import RESULT_DTYPES, Arrays, Request
+
+sample_p = Primitive("jax_sample")
+sample_p.multiple_results = True
+
+
+def solve(operands: Arrays, request: Request) -> Arrays:
+    """Returns the results that `request` names. None of them carries a gradient."""
+    arrays = _vary_alike(jax.lax.stop_gradient(list(operands.values())))
+    results = sample_p.bind(*arrays, names=tuple(operands), request=request)
+    return dict(zip(request.results, results, strict=True))
+
+
+def _vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, marks each array as varying over every mesh axis that any does."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    every = frozenset().union(*varying)
+    return [
+        array if axes == every else jax.lax.pcast(array, tuple(every - axes), to="varying")
+        for array, axes in zip(arrays, varying, strict=True)
+    ]
+
+
+def _abstract_eval(*operands: Any, names: tuple[str, ...], request: Request) -> list[Any]:
+    logits = operands[names.index("logits")]
+    sharding = logits.sharding.update(spec=PartitionSpec())
+    return [
+        logits.update(
+            shape=request.shape_of(name),
+            dtype=jnp.dtype(RESULT_DTYPES[name]),
+            weak_type=False,
+            sharding=sharding,
+        )
+        for name in request.results
+    ]
+
+
+_compiled_bind = jax.jit(sample_p.bind, static_argnames=("names", "request"))
+
+
+def _evaluate(*operands: jax.Array, **parameters: Any) -> Any:
+    with jax.disable_jit(False):  # or this rule would call itself
+        return _compiled_bind(*operands, **parameters)
+
+
+def _batch(
+    axis: Any,
+    operands: Sequence[jax.Array],
+    mapped_at: Sequence[int | None],
+    *,
+    names: tuple[str, ...],
+    request: Request,
+) -> tuple[Any, list[int | None]]:
+    """Adds a batch axis. An unmapped operand gets size 1 there, and is not copied."""
+    if all(at is None for at in mapped_at):
+        return sample_p.bind(*operands, names=names, request=request), [None] * len(request.results)
+    operands = [
+        operand[None] if at is None else jnp.moveaxis(operand, at, 0)
+        for operand, at in zip(operands, mapped_at, strict=True)
+    ]
+    request = request.but(
+        batch=(axis.size, *request.batch), noise_axes=tuple(at + 1 for at in request.noise_axes)
+    )
+    return sample_p.bind(*operands, names=names, request=request), [0] * len(request.results)
+
+
+sample_p.def_abstract_eval(_abstract_eval)
+sample_p.def_impl(_evaluate)
+batching.fancy_primitive_batchers[sample_p] = _batch
+mlir.register_lowering(sample_p, functools.partial(_lowering.lower, platform=None))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(
+        sample_p, functools.partial(_lowering.lower, platform=_platform), platform=_platform
+    )

@@ -1,0 +1,100 @@
+"""`sample` and `filter_logits`."""
+
+from collections.abc import Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from . import _primitive, _rows, _split_vocabulary
+from ._call import Call, compiled
+from ._request import CUT_RESULTS, Arrays, Implementation, Mode, Request
+
+
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    bitmask: ArrayLike | None = None,
+    temperature_last: bool = False,
+    shape: Sequence[int] | None = None,
+    mode: Mode | None = None,
+    vocab_axis: Hashable | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Draws a token from each row: `jax.random.categorical(key, filter_logits(logits, ...))`.
+
+    A setting is a scalar, or an array of the batch's rank whose every axis is full or 1, and may be
+    traced. The token differs from exact arithmetic's only where that is within 1e-5 of a tie.
+
+    Args:
+        key: one key, or one for each row.
+        logits: `[..., V]` in float16, bfloat16, float32 or float64, taken as float32.
+        temperature: divides the logits. 0 is greedy.
+        top_k: keeps the first k tokens, the lower index first among ties. Off if <= 0 or >= V.
+        top_p: keeps tokens until they hold this share of the weight that top-k kept.
+        min_p: keeps tokens with at least this share of the first token's probability.
+        bitmask: int32 `[W]` or `[..., W]`. Bit `i % 32` of word `i // 32` allows token i.
+        temperature_last: top-p and min-p weigh at temperature 1.
+        shape: `(n, *batch)` draws n times from each row.
+        mode: "low" or "high", the noise's range, as in `jax.random.categorical`.
+        vocab_axis: inside `shard_map`, the mesh axis over which the vocabulary is split.
+        implementation: "fused", "cub" or "xla". None is "fused" where that is built.
+
+    Returns:
+        int32 tokens of the batch's shape, or of `shape`. A row with a NaN, with no allowed logit
+        above -inf, or with an invalid traced setting gives -1.
+    """
+    call = Call(logits, implementation)
+    call.split_over(vocab_axis)
+    call.filters(temperature, top_k, top_p, min_p, bitmask, temperature_last)
+    call.draws(key, shape, mode)
+    return _sample(call.operands, call.request("token"), vocab_axis)
+
+
+@compiled
+def _sample(operands: Arrays, request: Request, vocab_axis: Hashable | None) -> jax.Array:
+    return solve_anywhere(operands, request, vocab_axis)["token"]
+
+
+def solve_anywhere(operands: Arrays, request: Request, vocab_axis: Hashable | None) -> Arrays:
+    if vocab_axis is None:
+        return _primitive.solve(operands, request)
+    return _split_vocabulary.solve(operands, request, vocab_axis)
+
+
+def filter_logits(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    bitmask: ArrayLike | None = None,
+    temperature_last: bool = False,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Returns float32 `(logits - max) / temperature` for the tokens that `sample` keeps, else -inf.
+
+    The arguments are `sample`'s. An invalid row is all NaN. The result is differentiable in
+    `logits`, with the kept set and the maximum held constant.
+    """
+    call = Call(logits, implementation)
+    call.filters(temperature, top_k, top_p, min_p, bitmask, temperature_last)
+    return _filter_logits(call.operands, call.request(*CUT_RESULTS))
+
+
+@compiled
+def _filter_logits(operands: Arrays, request: Request) -> jax.Array:
+    return apply_cut(operands, _primitive.solve(operands, request))
+
+
+def apply_cut(operands: Arrays, cut: Arrays) -> jax.Array:
+    logits, row_max = _rows.allowed_logits(operands), cut["row_max"][..., None]
+    kept = _rows.before_cut(logits, _rows.token_indices(logits), cut)
+    z = _rows.kept_z(logits, kept, row_max, _rows.Settings.of(operands).draw_temperature)
+    return jnp.where(jnp.isnan(row_max), jnp.nan, z)

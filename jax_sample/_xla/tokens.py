@@ -1,0 +1,68 @@
+"""Some of a row's tokens, and the few things that the rule asks of them as a whole."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def ordered_keys(logits: jax.Array) -> jax.Array:
+    """Unsigned integers that order as the logits do, all above 1."""
+    width = 8 * logits.dtype.itemsize
+    bits = jax.lax.bitcast_convert_type(jnp.where(logits == 0, 0, logits), f"uint{width}")
+    sign = jnp.array(1 << width - 1, bits.dtype)
+    return jnp.where(bits >= sign, ~bits, bits | sign)
+
+
+def take(array: jax.Array, positions: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(array, positions, axis=-1, mode="clip")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Tokens along the last axis, all on this device. Those that tie are in order of index."""
+
+    logits: jax.Array
+    index: jax.Array
+
+    def sum(self, values: jax.Array) -> jax.Array:
+        return values.sum(-1, keepdims=True, dtype=values.dtype)
+
+    def best(self, scores: jax.Array) -> "Tokens":
+        """The first token with the highest score, or with NaN, and its score in place of a logit."""
+        position = jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)[..., None]
+        return Tokens(scores.max(-1, keepdims=True), take(self.index, position))
+
+    def logit_of(self, token: jax.Array) -> jax.Array:
+        return self.sum(jnp.where(self.index == token, self.logits, 0))
+
+    def first(self, count: int) -> "Tokens":
+        """The first `count` in rank order."""
+        logits, positions = jax.lax.top_k(jnp.where(self.logits == 0, 0, self.logits), count)
+        return Tokens(logits, take(self.index, positions))
+
+    def search(self, keys: jax.Array, weights: jax.Array, bar: jax.Array) -> jax.Array:
+        """The greatest key such that it and those above weigh at least `bar`, or 0, bit by bit."""
+
+        def try_bit(_: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            found, bit = state
+            reaches = self.sum(jnp.where(keys >= found | bit, weights, 0)) >= bar
+            return jnp.where(reaches, found | bit, found), bit >> 1
+
+        width = 8 * keys.dtype.itemsize
+        found = jnp.zeros_like(keys[..., :1] + (weights[..., :1] >= bar).astype(keys.dtype))
+        top_bit = jnp.array(1 << width - 1, keys.dtype)
+        return jax.lax.fori_loop(0, width, try_bit, (found, top_bit))[0]
+
+    def before_ties(self, above: jax.Array, tied: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The sum of the weights `above`, and for each tied token the number of earlier ones."""
+        return self.sum(above), jnp.cumsum(tied, -1, dtype=jnp.int32) - 1
+
+    def prefix(self, kept: jax.Array, weights: jax.Array, bar: jax.Array) -> jax.Array:
+        """Of the `kept` tokens, those before which less than `bar` of `weights` is ranked."""
+        keys, weights = jnp.where(kept, ordered_keys(self.logits), 0), jnp.where(kept, weights, 0)
+        last = jnp.maximum(self.search(keys, weights, bar), 1)
+        above, earlier = self.before_ties(jnp.where(keys > last, weights, 0), keys == last)
+        ties_kept = above + earlier.astype(weights.dtype) * weights < bar
+        return (keys > last) | ((keys == last) & ties_kept)
