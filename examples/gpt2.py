@@ -1,0 +1,101 @@
+"""GPT-2 in plain JAX, for one sequence. `vmap` makes a batch of it."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Weights = dict[str, jax.Array]
+Cache = list[tuple[jax.Array, jax.Array]]
+
+END_OF_TEXT = 50256
+HEAD_SIZE = 64  # In every size of GPT-2.
+
+
+def model_file(model: str, name: str) -> str:
+    """The path of a file of `model`, which is a folder or a name on the Hugging Face Hub."""
+    # The loaders import their own packages, so that the model itself needs only JAX.
+    from huggingface_hub import hf_hub_download
+
+    return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
+
+
+def load_tokenizer(model: str) -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(model_file(model, "tokenizer.json")).compile()
+
+
+def load_weights(model: str) -> Weights:
+    from safetensors.flax import load_file
+
+    tensors = load_file(model_file(model, "model.safetensors"))
+    weights = {name.removeprefix("transformer."): array for name, array in tensors.items()}
+    if "h.0.attn.c_attn.weight" not in weights:
+        raise ValueError("its tensors are not GPT-2's")
+    return weights
+
+
+def random_weights(key: jax.Array, layers: int = 12, width: int = 768) -> Weights:
+    """An untrained model, for timing. The defaults give the shape of the smallest GPT-2."""
+    sizes = {"ln_f": (width,)}
+    for layer in range(layers):
+        sizes |= {f"h.{layer}.{name}": (width,) for name in ("ln_1", "ln_2")}
+        sizes[f"h.{layer}.attn.c_attn"] = (width, 3 * width)
+        sizes[f"h.{layer}.attn.c_proj"] = (width, width)
+        sizes[f"h.{layer}.mlp.c_fc"] = (width, 4 * width)
+        sizes[f"h.{layer}.mlp.c_proj"] = (4 * width, width)
+    weights = {f"{name}.bias": jnp.zeros(size[-1], jnp.float32) for name, size in sizes.items()}
+    sizes |= {"wte": (END_OF_TEXT + 1, width), "wpe": (1024, width)}
+    for (name, size), own_key in zip(sizes.items(), jax.random.split(key, len(sizes)), strict=True):
+        mean = 1.0 if "ln_" in name else 0.0
+        weights[f"{name}.weight"] = mean + 0.1 * jax.random.normal(own_key, size, jnp.float32)
+    return weights
+
+
+def empty_cache(weights: Weights, length: int) -> Cache:
+    """A pair of arrays for each layer, keys and values, with room for `length` tokens."""
+    embedding = weights["wte.weight"]
+    zeros = jnp.zeros((embedding.shape[1] // HEAD_SIZE, length, HEAD_SIZE), embedding.dtype)
+    return [(zeros, zeros) for name in weights if name.endswith("ln_1.weight")]
+
+
+def forward(
+    weights: Weights, cache: Cache, tokens: jax.Array, position: int | jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Reads `tokens[T]`, the first at `position`. Returns `logits[T, V]` and the new cache.
+
+    What the cache holds from `position` on is ignored, so going back needs no clearing.
+    """
+
+    def linear(name: str, x: jax.Array) -> jax.Array:
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"][None]
+
+    def norm(name: str, x: jax.Array) -> jax.Array:
+        x = jax.nn.standardize(x, epsilon=1e-5, algorithm="stable")
+        return x * weights[f"{name}.weight"][None] + weights[f"{name}.bias"][None]
+
+    heads, length, _ = cache[0][0].shape
+    positions = position + jnp.arange(len(tokens))
+    visible = jnp.arange(length)[None, None, :] <= positions[None, :, None]
+    x = weights["wte.weight"][tokens] + weights["wpe.weight"][positions]
+    new_cache = []
+    for layer, (keys, values) in enumerate(cache):
+        qkv = linear(f"h.{layer}.attn.c_attn", norm(f"h.{layer}.ln_1", x))
+        q, k, v = qkv.reshape(len(tokens), 3, heads, HEAD_SIZE).transpose(1, 2, 0, 3)
+        keys = jax.lax.dynamic_update_slice_in_dim(keys, k, position, axis=1)
+        values = jax.lax.dynamic_update_slice_in_dim(values, v, position, axis=1)
+        new_cache.append((keys, values))
+        scores = jnp.einsum("htd,hsd->hts", q, keys) * HEAD_SIZE**-0.5
+        attended = jnp.einsum("hts,hsd->thd", jax.nn.softmax(scores, where=visible), values)
+        x += linear(f"h.{layer}.attn.c_proj", attended.reshape(x.shape))
+        hidden = linear(f"h.{layer}.mlp.c_fc", norm(f"h.{layer}.ln_2", x))
+        x += linear(f"h.{layer}.mlp.c_proj", jax.nn.gelu(hidden))
+    return jnp.einsum("td,vd->tv", norm("ln_f", x), weights["wte.weight"]), new_cache
+
+
+@jax.jit(static_argnames="room")
+def prefill(weights: Weights, prompt: jax.Array, room: int) -> Cache:
+    """A cache of the prompt but for its last token, which the first decoding step reads."""
+    return forward(weights, empty_cache(weights, len(prompt) + room), prompt[:-1], 0)[1]
