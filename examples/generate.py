@@ -111,6 +111,8 @@ def load(model: str, text: str, room: int) -> tuple[gpt2.Weights, Any, jax.Array
     """The weights, the tokenizer and the prompt's tokens, which `room` more must fit behind."""
     if not text:
         sys.exit("error: the prompt is empty")
+    if text.encode(errors="replace").decode() != text:
+        sys.exit("error: the prompt is not valid UTF-8")
     try:
         weights, tokenizer = gpt2.load_weights(model), gpt2.load_tokenizer(model)
     except Exception as error:  # The Hub, safetensors and tokenizers share no narrower type.

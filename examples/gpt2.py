@@ -28,13 +28,14 @@ def load_tokenizer(model: str) -> Any:
 
 
 def load_weights(model: str) -> Weights:
-    from safetensors.flax import load_file
+    from safetensors.numpy import load_file
 
     tensors = load_file(model_file(model, "model.safetensors"))
     weights = {name.removeprefix("transformer."): array for name, array in tensors.items()}
     if "h.0.attn.c_attn.weight" not in weights:
         raise ValueError("its tensors are not GPT-2's")
-    return weights
+    # Matrices become [outputs, inputs]. As left operands, a CPU multiplies them 2-3 times faster.
+    return jax.device_put({name: x.T if ".c_" in name else x for name, x in weights.items()})
 
 
 def random_weights(key: jax.Array, layers: int = 12, width: int = 768) -> Weights:
@@ -42,11 +43,11 @@ def random_weights(key: jax.Array, layers: int = 12, width: int = 768) -> Weight
     sizes = {"ln_f": (width,)}
     for layer in range(layers):
         sizes |= {f"h.{layer}.{name}": (width,) for name in ("ln_1", "ln_2")}
-        sizes[f"h.{layer}.attn.c_attn"] = (width, 3 * width)
+        sizes[f"h.{layer}.attn.c_attn"] = (3 * width, width)
         sizes[f"h.{layer}.attn.c_proj"] = (width, width)
-        sizes[f"h.{layer}.mlp.c_fc"] = (width, 4 * width)
-        sizes[f"h.{layer}.mlp.c_proj"] = (4 * width, width)
-    weights = {f"{name}.bias": jnp.zeros(size[-1], jnp.float32) for name, size in sizes.items()}
+        sizes[f"h.{layer}.mlp.c_fc"] = (4 * width, width)
+        sizes[f"h.{layer}.mlp.c_proj"] = (width, 4 * width)
+    weights = {f"{name}.bias": jnp.zeros(size[0], jnp.float32) for name, size in sizes.items()}
     sizes |= {"wte": (END_OF_TEXT + 1, width), "wpe": (1024, width)}
     for (name, size), own_key in zip(sizes.items(), jax.random.split(key, len(sizes)), strict=True):
         mean = 1.0 if "ln_" in name else 0.0
@@ -70,7 +71,7 @@ def forward(
     """
 
     def linear(name: str, x: jax.Array) -> jax.Array:
-        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"][None]
+        return (weights[f"{name}.weight"] @ x.T).T + weights[f"{name}.bias"][None]
 
     def norm(name: str, x: jax.Array) -> jax.Array:
         x = jax.nn.standardize(x, epsilon=1e-5, algorithm="stable")
@@ -92,7 +93,7 @@ def forward(
         x += linear(f"h.{layer}.attn.c_proj", attended.reshape(x.shape))
         hidden = linear(f"h.{layer}.mlp.c_fc", norm(f"h.{layer}.ln_2", x))
         x += linear(f"h.{layer}.mlp.c_proj", jax.nn.gelu(hidden))
-    return jnp.einsum("td,vd->tv", norm("ln_f", x), weights["wte.weight"]), new_cache
+    return (weights["wte.weight"] @ norm("ln_f", x).T).T, new_cache
 
 
 @jax.jit(static_argnames="room")

@@ -4,6 +4,7 @@ The text is distributed as GPT-2's own, whatever the draft model proposes.
 """
 
 import functools
+import sys
 from typing import Any
 
 import gpt2
@@ -73,6 +74,8 @@ def main() -> None:
         verified, caches = one_round(
             weights, caches, token, position, jax.random.fold_in(key, rounds)
         )
+        if verified.num_accepted < 0:
+            sys.exit("error: a model's logits are NaN")
         written += verified.tokens.tolist()[: int(verified.num_accepted) + 1]
         token = verified.tokens[verified.num_accepted]
         rounds += 1
