@@ -1,4 +1,4 @@
-"""`python -m jax_sample`: prints versions, devices and implementations, and checks a draw on each."""
+"""`python -m jax_sample`: lists versions, devices and implementations, and tries each."""
 
 import importlib.metadata
 import platform

@@ -21,7 +21,7 @@ _SMALL_TOP_K = 1024
 
 
 class Call:
-    """Collects checked arguments. Their conversions wait for `compiled`, so an eager call is one."""
+    """Collects checked arguments. Conversions wait for `compiled`: one program a call."""
 
     def __init__(self, logits: Any, implementation: Any, name: str = "logits") -> None:
         self.operands: dict[str, Any] = {"logits": _checks.logits(name, logits)}

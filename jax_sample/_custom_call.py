@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from . import _native
-from ._request import RESULT_DTYPES, Arrays, Request
+from ._request import RESULT_DTYPES, WIDE_OPERANDS, Arrays, Request
 
 _call_p = Primitive("jax_sample_call")
 _call_p.multiple_results = True
@@ -25,7 +25,9 @@ def custom_call(operands: Arrays, request: Request, partitioned_axes: int) -> li
         vocab = operands["logits"].shape[-1]
         results["workspace"] = (_workspace_shape(request.batch, vocab, partitioned_axes), jnp.uint8)
     arrays = _call_p.bind(
-        *operands.values(),
+        # XLA's partitioner takes an operand with only batch axes for a replicated one, and may then
+        # gather the others.
+        *(x if name in WIDE_OPERANDS else x[..., None] for name, x in operands.items()),
         names=tuple(operands),
         results=tuple(results.items()),
         request=request,
@@ -35,7 +37,7 @@ def custom_call(operands: Arrays, request: Request, partitioned_axes: int) -> li
 
 
 def _workspace_shape(batch: tuple[Any, ...], vocab: int, partitioned_axes: int) -> tuple[Any, ...]:
-    """Axes whose size the handler learns only when it runs get a workspace for each of their rows."""
+    """Along axes whose size only the handler learns, each row gets a workspace of its own."""
     symbolic = any(jax.export.is_symbolic_dim(size) for size in batch)
     axes = len(batch) if symbolic else partitioned_axes
     return (*batch[:axes], _native.cpu.sort_workspace_size(math.prod(batch[axes:]), vocab))

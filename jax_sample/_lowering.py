@@ -28,7 +28,7 @@ def lower(
         if 0 in request.batch:
             return [jnp.zeros(request.shape_of(n), RESULT_DTYPES[n]) for n in request.results]
         if request.implementation == "xla":
-            results = rule.solve(operands, request)
+            results = rule.solve(operands, request, _may_be_partitioned(ctx, request))
             return [results[name] for name in request.results]
         if _may_be_partitioned(ctx, request):
             return _call_row_by_row(operands, request)

@@ -31,11 +31,9 @@ def fold_in(key: jax.Array, word: Any) -> jax.Array:
 
 def threefry_words(key: jax.Array) -> jax.Array:
     """A key's two words. Any other kind of key is folded, word by word, into threefry's key 0."""
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        words = key
-    else:
-        words = jax.random.key_data(key)
-    if words.shape[-1] == 2 and (words is key or jax.random.key_impl(key) == "threefry2x32"):
+    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    words = jax.random.key_data(key) if typed else key
+    if words.shape[-1] == 2 and (not typed or jax.random.key_impl(key) == "threefry2x32"):
         return words
     folded = jnp.zeros((1,) * (words.ndim - 1) + (2,), jnp.uint32)
     for at in range(words.shape[-1]):

@@ -78,8 +78,8 @@ def workspace_size(
 ) -> int:
     """The bytes of scratch that a native call on logits of this shape and type takes from XLA.
 
-    It needs no GPU. "fused" takes none, and "xla" has no workspace apart from what XLA plans itself,
-    so both give 0. The value may change between releases.
+    It needs no GPU. "fused" takes none, and "xla" has only what XLA plans for itself, so
+    both give 0. The value may change between releases.
     """
     shape = _checks.sizes("shape", shape)
     _checks.logits_type("logits", shape, _dtype("dtype", dtype))

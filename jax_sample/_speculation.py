@@ -96,7 +96,7 @@ def _verify_draft(operands: Arrays, request: Request) -> VerifiedDraft:
         log_q = _primitive.solve(
             {"logits": operands["draft_logits"], "given_token": operands["draft_tokens"]},
             Request(
-                draft.shape[:-1] + (length,),
+                operands["draft_tokens"].shape,
                 ("logprob",),
                 request.implementation,
                 tuning=request.tuning,
@@ -121,7 +121,8 @@ def _verify_draft(operands: Arrays, request: Request) -> VerifiedDraft:
         q = jax.nn.softmax(_unfiltered_z(at_stop(operands["draft_logits"])))
     else:
         q = (_rows.token_indices(p) == at_stop(draft)[..., None]).astype(jnp.float32)
-    residual = jnp.maximum(p - q, 0)
+    # Equal distributions leave nothing, even where XLA rounds the two differently.
+    residual = jnp.where(p - q > 1e-6 * p, p - q, 0)
     use_residual = at_stop(drafted) & (residual.max(-1) > 0)
     drawn = _primitive.solve(
         {"logits": jnp.log(jnp.where(use_residual[..., None], residual, p)), "key": draw_key},

@@ -4,7 +4,6 @@ Shards exchange only summaries whose size does not depend on the vocabulary's.
 """
 
 import dataclasses
-import functools
 from collections.abc import Hashable
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from . import _primitive, _rows
 from ._request import Arrays, Request
 from ._xla import rule
-from ._xla.tokens import Tokens, take
+from ._xla.tokens import Tokens, count_up_to, take
 
 # A round of the search settles this many bits of the cut, with one collective.
 _BITS_PER_ROUND = 8
@@ -64,9 +63,6 @@ class SplitTokens(Tokens):
         # One local sort gives the weight above any key, with no histogram's rounding.
         flipped, weights = jax.lax.sort(tuple(jnp.broadcast_arrays(~keys, weights)), num_keys=1)
         running = jnp.cumsum(weights, -1, dtype=weights.dtype)
-        count_up_to = jnp.vectorize(
-            functools.partial(jnp.searchsorted, side="right"), signature="(v),(d)->(d)"
-        )
         digits = jnp.arange(1 << _BITS_PER_ROUND, dtype=keys.dtype)
         digits = jax.lax.broadcast_to_rank(digits, keys.ndim)
         found = jnp.zeros_like(digits[..., :1])

@@ -5,14 +5,15 @@ import jax.numpy as jnp
 
 from .. import _noise, _rows
 from .._request import Arrays, Request
-from .tokens import Tokens
+from .tokens import BatchShardedTokens, Tokens
 
 
-def solve(operands: Arrays, request: Request) -> Arrays:
+def solve(operands: Arrays, request: Request, batch_may_be_sharded: bool) -> Arrays:
     logits = _rows.allowed_logits(operands)
-    return solve_row(
-        Tokens(logits, _rows.token_indices(logits)), logits.shape[-1], operands, request
+    row = (BatchShardedTokens if batch_may_be_sharded else Tokens)(
+        logits, _rows.token_indices(logits)
     )
+    return solve_row(row, logits.shape[-1], operands, request)
 
 
 def solve_row(row: Tokens, vocab: int, operands: Arrays, request: Request) -> Arrays:

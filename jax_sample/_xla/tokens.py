@@ -1,6 +1,7 @@
 """Some of a row's tokens, and the few things that the rule asks of them as a whole."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,12 @@ def ordered_keys(logits: jax.Array) -> jax.Array:
     bits = jax.lax.bitcast_convert_type(jnp.where(logits == 0, 0, logits), f"uint{width}")
     sign = jnp.array(1 << width - 1, bits.dtype)
     return jnp.where(bits >= sign, ~bits, bits | sign)
+
+
+def count_up_to(ascending: jax.Array, limits: jax.Array) -> jax.Array:
+    """How many of each row's values are at most each of its limits."""
+    search = functools.partial(jnp.searchsorted, side="right")
+    return jnp.vectorize(search, signature="(v),(n)->(n)")(ascending, limits)
 
 
 def take(array: jax.Array, positions: jax.Array) -> jax.Array:
@@ -30,7 +37,7 @@ class Tokens:
         return values.sum(-1, keepdims=True, dtype=values.dtype)
 
     def best(self, scores: jax.Array) -> "Tokens":
-        """The first token with the highest score, or with NaN, and its score in place of a logit."""
+        """The first token with the highest score or a NaN, with that score for its logit."""
         position = jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)[..., None]
         return Tokens(scores.max(-1, keepdims=True), take(self.index, position))
 
@@ -66,3 +73,16 @@ class Tokens:
         above, earlier = self.before_ties(jnp.where(keys > last, weights, 0), keys == last)
         ties_kept = above + earlier.astype(weights.dtype) * weights < bar
         return (keys > last) | ((keys == last) & ties_kept)
+
+
+class BatchShardedTokens(Tokens):
+    """For a batch that XLA may split among devices, which it would gather for `lax.top_k`."""
+
+    def first(self, count: int) -> Tokens:
+        everything = jnp.ones_like(self.logits, bool)
+        kept = self.prefix(everything, everything.astype(jnp.int32), jnp.int32(count))
+        numbers = jax.lax.broadcast_to_rank(jnp.arange(count, dtype=jnp.int32), kept.ndim)
+        positions = count_up_to(jnp.cumsum(kept, -1, dtype=jnp.int32), numbers)
+        logits, index = take(self.logits, positions), take(self.index, positions)
+        _, logits, index = jax.lax.sort((~ordered_keys(logits), logits, index), num_keys=1)
+        return Tokens(logits, index)

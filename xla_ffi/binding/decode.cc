@@ -114,19 +114,20 @@ class Decoder {
     return problem_.vocab > 0 ? Status{} : refuse("logits have no tokens");
   }
 
-  // `width` is null for an operand with one value a row, and else gets its last axis.
+  // Every operand has one axis after the batch's.
   template <ffi::DataType kType, class T>
-  Status operand(std::string_view name, Operand<T>& operand, int32_t* width = nullptr) {
+  Status operand_of_any_width(std::string_view name, Operand<T>& operand, int32_t& width) {
     const auto buffer = operands_.take(name);
     if (!buffer) return {};
     JAX_SAMPLE_TRY(check_type(name, *buffer, kType));
-    return broadcast(name, *buffer, width, operand);
+    return broadcast(name, *buffer, &width, operand);
   }
 
-  Status word_pair(std::string_view name, Operand<uint32_t>& pair) {
-    int32_t width = 2;
-    JAX_SAMPLE_TRY(operand<ffi::U32>(name, pair, &width));
-    return width == 2 ? Status{} : refuse(name, " has ", width, " words a row, not 2");
+  template <ffi::DataType kType, class T>
+  Status operand(std::string_view name, Operand<T>& operand, int32_t wanted = 1) {
+    int32_t width = wanted;
+    JAX_SAMPLE_TRY(operand_of_any_width<kType>(name, operand, width));
+    return width == wanted ? Status{} : refuse(name, " has ", width, " values a row, not ", wanted);
   }
 
   template <class T>
@@ -184,9 +185,9 @@ class Decoder {
 
 Status decode_buffers(Decoder& decoder, Problem& p) {
   JAX_SAMPLE_TRY(decoder.logits());
-  JAX_SAMPLE_TRY(decoder.operand<ffi::S32>("bitmask", p.bitmask, &p.mask_words));
-  JAX_SAMPLE_TRY(decoder.word_pair("key", p.key));
-  JAX_SAMPLE_TRY(decoder.word_pair("noise_place", p.noise_place));
+  JAX_SAMPLE_TRY(decoder.operand_of_any_width<ffi::S32>("bitmask", p.bitmask, p.mask_words));
+  JAX_SAMPLE_TRY(decoder.operand<ffi::U32>("key", p.key, 2));
+  JAX_SAMPLE_TRY(decoder.operand<ffi::U32>("noise_place", p.noise_place, 2));
   JAX_SAMPLE_TRY(decoder.operand<ffi::F32>("temperature", p.temperature));
   JAX_SAMPLE_TRY(decoder.operand<ffi::S32>("top_k", p.top_k));
   JAX_SAMPLE_TRY(decoder.operand<ffi::F32>("top_p", p.top_p));

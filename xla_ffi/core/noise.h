@@ -45,10 +45,12 @@ struct Noise {
   // No noise is higher: -log(2^-23) is 15.94, and -log(FLT_MIN) is 87.34.
   JAX_SAMPLE_INLINE float most() const { return high ? 87.4f : 15.96f; }
 
-  JAX_SAMPLE_INLINE float uniform(uint64_t offset) const {
+  JAX_SAMPLE_INLINE uint32_t bits(uint64_t offset) const {
     const uint64_t counter = first_counter + offset;
-    return uniform_of<float>(random_bits(key0, key1, uint32_t(counter >> 32), uint32_t(counter)));
+    return random_bits(key0, key1, uint32_t(counter >> 32), uint32_t(counter));
   }
+
+  JAX_SAMPLE_INLINE float uniform(uint64_t offset) const { return uniform_of<float>(bits(offset)); }
 
   // The token's noise, given its `uniform`.
   JAX_SAMPLE_INLINE float gumbel(uint32_t token, float u) const {

@@ -18,13 +18,10 @@ struct Batch {
 
   // A row's place in an array that has only the given axes, and is shared along the others.
   JAX_SAMPLE_INLINE uint64_t place(uint32_t row, AxisSet axes) const {
-    if (axes == all_axes) return row;
+    if (__builtin_expect(axes == 0 || axes == all_axes, true)) return axes ? row : 0;
     uint32_t place = 0, stride = 1;
-#ifdef __CUDACC__
-#pragma unroll 1
-#endif
-    for (int axis = 0; axes >> axis; ++axis) {
-      if (axes >> axis & 1) {
+    for (int axis = 0; axes; ++axis, axes >>= 1) {
+      if (axes & 1) {
         place += row % sizes[axis] * stride;
         stride *= sizes[axis];
       }
@@ -40,11 +37,12 @@ struct Operand {
   AxisSet axes = 0;
 };
 
-// A row's settings, as the caller gave them.
+// A row's small operands, as the caller gave them. One that was left out has the value here.
 struct Settings {
-  float temperature;
-  int32_t top_k;
-  float top_p, min_p, random_val;
+  float temperature = 1;
+  int32_t top_k = 0;
+  float top_p = 1, min_p = 0, random_val = 1;
+  uint32_t key[2] = {}, noise_place[2] = {};
 };
 
 enum class Task {
@@ -88,8 +86,15 @@ struct Problem {
   }
 
   JAX_SAMPLE_INLINE Settings settings_of(uint32_t row) const {
-    return {read(temperature, row, 1.0f), read(top_k, row, 0), read(top_p, row, 1.0f),
-            read(min_p, row, 0.0f), read(random_val, row, 1.0f)};
+    Settings s;
+    s = {read(temperature, row, s.temperature), read(top_k, row, s.top_k),
+         read(top_p, row, s.top_p), read(min_p, row, s.min_p), read(random_val, row, s.random_val)};
+    for (int word = 0; word < 2; ++word) {
+      if (key.data) s.key[word] = key.data[2 * batch.place(row, key.axes) + word];
+      if (noise_place.data)
+        s.noise_place[word] = noise_place.data[2 * batch.place(row, noise_place.axes) + word];
+    }
+    return s;
   }
 
   template <class Logit>
@@ -100,15 +105,10 @@ struct Problem {
             {bitmask.data + first_word, mask_words}};
   }
 
-  JAX_SAMPLE_INLINE Noise noise_of(uint32_t row) const {
-    if (!key.data) return {};
-    const uint32_t* words = key.data + 2 * batch.place(row, key.axes);
-    uint64_t stretch = batch.place(row, noise_axes), stretches = noise_rows;
-    if (noise_place.data) {
-      const uint32_t* place = noise_place.data + 2 * batch.place(row, noise_place.axes);
-      stretch = place[0], stretches = place[1];
-    }
-    return {words[0], words[1], stretch * vocab, stretches * vocab, high_noise};
+  JAX_SAMPLE_INLINE Noise noise_of(uint32_t row, const Settings& s) const {
+    const uint64_t stretch = noise_place.data ? s.noise_place[0] : batch.place(row, noise_axes);
+    const uint64_t stretches = noise_place.data ? s.noise_place[1] : noise_rows;
+    return {s.key[0], s.key[1], stretch * uint32_t(vocab), stretches * uint32_t(vocab), high_noise};
   }
 };
 

@@ -37,13 +37,12 @@ class Rule {
   using Value = typename Row::Value;
   using Rank = RankOf<Value>;
 
-  static JAX_SAMPLE_INLINE void apply(const Problem& problem, uint32_t number, Row& row) {
-    // Read before the row is, so that a GPU waits for both at once.
-    const Settings settings = problem.settings_of(number);
-    const Noise noise = problem.noise_of(number);
+  // `settings` is read only after the row's first pass, so a GPU can fetch the two together.
+  static JAX_SAMPLE_INLINE void apply(const Problem& problem, uint32_t number, Row& row,
+                                      const Settings& settings) {
     const Value max = row.maximum();
     if (is_valid(settings, max)) {
-      Rule(problem, number, row, settings, noise, max).solve();
+      Rule(problem, number, row, settings, max).solve();
     } else {
       write_invalid(problem, number, row);
     }
@@ -56,21 +55,20 @@ class Rule {
     Tally kept;  // likewise
   };
 
-  JAX_SAMPLE_INLINE Rule(const Problem& problem, uint32_t number, Row& row, Settings settings,
-                         Noise noise, Value max)
+  JAX_SAMPLE_INLINE Rule(const Problem& problem, uint32_t number, Row& row,
+                         const Settings& settings, Value max)
       : problem_(problem),
         number_(number),
         row_(row),
         settings_(settings),
-        noise_(noise),
         filter_(max, filter_temperature(problem, settings), problem.vocab) {}
 
   JAX_SAMPLE_INLINE Scale<Value> scale_at(float temperature) const {
     return {filter_.max, temperature, problem_.vocab};
   }
 
-  JAX_SAMPLE_INLINE Scale<Value> draw_scale() const {
-    return scale_at(draw_temperature(settings_));
+  JAX_SAMPLE_INLINE Draw draw() const {
+    return {scale_at(draw_temperature(settings_)), problem_.noise_of(number_, settings_)};
   }
 
   // The scale of the log-probabilities that were asked for.
@@ -85,8 +83,8 @@ class Rule {
       choice = {Order<Value>::index(first), first, {Weight(filter_.unit), 1}};
     } else {
       const int32_t top_k = settings_.top_k < problem_.vocab ? greater(settings_.top_k, 0) : 0;
-      choice =
-          row_.with_top_k(top_k, filter_, [&](auto& head, Rank cut) { return choose(head, cut); });
+      choice = row_.with_top_k(top_k, filter_, /*last_use=*/kTask == Task::kSample,
+                               [&](auto& head, Rank cut) { return choose(head, cut); });
     }
     if (problem_.token && row_.lane() == 0) problem_.token[number_] = choice.token;
     if constexpr (kTask == Task::kReport) report(choice);
@@ -105,7 +103,7 @@ class Rule {
         cut = first_reaching(head, cut, bar, settings_.top_p);
       }
       Choice choice = {-1, greater(cut, min_p_cut())};
-      if (problem_.key.data) choice.token = head.draw(choice.cut, {draw_scale(), noise_});
+      if (problem_.key.data) choice.token = head.draw(choice.cut, draw());
       if (kTask == Task::kReport && (problem_.num_kept || reports_filtered())) {
         choice.kept = head.tally(choice.cut, report_scale());
       }
@@ -152,7 +150,7 @@ class Rule {
     cut = greater(cut, min_p_cut());
     Weight bar = 0;
     while (true) {
-      const int32_t token = row.draw(cut, {draw_scale(), noise_});
+      const int32_t token = row.draw(cut, draw());
       if (cut >= sure) return token;
       const Rank winner = Order<Value>::rank(row.at(token), token);
       if (winner >= sure) return token;
@@ -221,8 +219,7 @@ class Rule {
   const Problem& problem_;
   const uint32_t number_;
   Row& row_;
-  const Settings settings_;
-  const Noise noise_;
+  const Settings& settings_;
   const Scale<Value> filter_;
 };
 

@@ -47,7 +47,7 @@ class SortedRow {
       if (rank < cut) break;
       const float logit = Order<float>::value(rank);
       const int32_t token = Order<float>::index(rank);
-      const float u = draw.noise.uniform(token);
+      const float u = draw.noise.uniform(uint32_t(token));
       if (draw.may_reach_with(Draw::score(best), logit, u)) {
         best = greater(best, draw.entry(logit, token, u));
       }

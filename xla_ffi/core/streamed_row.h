@@ -49,13 +49,16 @@ class StreamedRow {
   JAX_SAMPLE_INLINE Rank first() { return passes_.first(max_); }
 
   // Calls then(head, cut) with top-k's cut and the cheapest view of the tokens that it keeps: the
-  // sorted short list if that holds them all. `top_k` is 0 when it is off.
+  // sorted short list if that holds them all. `top_k` is 0 when it is off. With
+  // `last_use`, nothing follows but lane 0's result, so threads that the list does not need may
+  // end.
   template <class Then>
-  JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, Then then) {
+  JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, bool last_use,
+                                    Then then) {
     Rank cut = scale.finite_cut();
     if (top_k) {
       const Rank bound = Order<Value>::at_least(passes_.bound_for_count(max_, top_k));
-      const Found found = isolate({greater(bound, cut), top()}, {scale, true}, top_k);
+      const Found found = isolate({greater(bound, cut), top()}, {scale, true}, top_k, last_use);
       Sorted list = passes_.sorted(found.count, scale.temperature);
       cut = list.nth(top_k - found.before);
       if (found.before == 0) {
@@ -67,8 +70,11 @@ class StreamedRow {
   }
 
   JAX_SAMPLE_INLINE Tally tally(Rank cut, const Scale<Value>& scale) {
-    const bool whole = cut == Order<Value>::at_least(Order<Value>::kLowestFinite);
-    return whole ? passes_.tally_row(scale) : passes_.tally({cut, top()}, scale);
+    if (cut != Order<Value>::at_least(Order<Value>::kLowestFinite))
+      return passes_.tally({cut, top()}, scale);
+    if (scale.temperature != whole_temperature_) whole_ = passes_.tally_row(scale);
+    whole_temperature_ = scale.temperature;
+    return whole_;
   }
 
   // Brackets the token at which the running weight of the tokens before `cut` reaches `share`.
@@ -90,7 +96,7 @@ class StreamedRow {
 
   JAX_SAMPLE_INLINE int32_t draw(Rank cut, const Draw& draw) {
     // The few heaviest tokens go first. Their best score puts most of the others out of reach.
-    constexpr float kHeavyZ = -3, kDeepZ = -12;
+    constexpr float kHeavyZ = -5, kDeepZ = -12;
     const bool deep = cut < draw.scale.cut_at(kDeepZ) && passes_.pruning_pays();
     Window<float> window = {deep ? draw.scale.cut_at(kHeavyZ) : cut, top()};
     Entry best = Draw::opening();
@@ -140,12 +146,12 @@ class StreamedRow {
   // Radix selection: narrows `window` around the token at which `measure` reaches `target` until
   // its tokens fit the list, and sorts them. Ranks are distinct, so ties narrow like all else.
   JAX_SAMPLE_INLINE Found isolate(Window<Value> window, const Measure<Value>& measure,
-                                  Weight target) {
+                                  Weight target, bool last_use = false) {
     Weight before = 0;
     while (true) {
       const Gathered<Value> gathered = passes_.gather(window);
       if (gathered.count <= passes_.list_capacity()) {
-        passes_.sort(gathered.count, measure.scale);
+        passes_.sort(gathered.count, measure.scale, last_use && before == 0);
         return {int32_t(gathered.count), before};
       }
       window = gathered.extent;
@@ -160,6 +166,8 @@ class StreamedRow {
 
   Passes& passes_;
   Value max_ = 0;
+  Tally whole_ = {};  // kept, because top-p and the log-probabilities often both need it
+  float whole_temperature_ = 0;
   int32_t listed_ = 0;  // how many of the row's first tokens the list holds
 };
 

@@ -49,6 +49,19 @@ JAX_SAMPLE_INLINE Weight round_weight(float weight) {
 }
 #endif
 
+#ifdef __CUDACC__
+JAX_SAMPLE_INLINE float reciprocal(float x) { return __fdividef(1, x); }
+JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) { return __fmaf_ru(a, b, c); }
+#else
+JAX_SAMPLE_INLINE float reciprocal(float x) { return 1 / x; }
+
+JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) {
+  const double exact = double(a) * b + c;
+  const float nearest = exact < -FLT_MAX ? -FLT_MAX : float(exact);
+  return nearest < exact ? nextafterf(nearest, kInfinity) : nearest;
+}
+#endif
+
 // A row's maximum and a temperature above 0.
 template <class Value>
 struct Scale {
@@ -64,7 +77,7 @@ struct Scale {
       : max(max), temperature(temperature) {
     const bool uniform = temperature == kInfinity;
     shrink = uniform ? 0x1p-64f : temperature > 1 ? 0.25f : 1.0f;
-    rate = uniform ? 0x1p-100f : kLog2E / (temperature * shrink);
+    rate = uniform ? 0x1p-100f : kLog2E * reciprocal(temperature * shrink);
     unit = bit_cast<float>(uint32_t(127 + lesser(63 - bit_width(uint64_t(vocab - 1)), 50)) << 23);
   }
 
@@ -106,11 +119,8 @@ struct Scale {
 
   // The cut that keeps every token whose z is finite and at least `least_z`, which is at most 0.
   JAX_SAMPLE_INLINE RankOf<Value> cut_at(float least_z) const {
-    const double exact = double(max) + double(temperature) * double(least_z);
-    if (max == kInfinity || !(exact > -FLT_MAX)) return finite_cut();
-    const float nearest = float(exact);
-    const auto key = Order<Value>::key(nearest) + (nearest < exact);
-    return Order<Value>::at_least(Order<Value>::value_of_key(key));
+    const float least = fma_rounded_up(temperature, least_z, max);
+    return max < kInfinity && least > -FLT_MAX ? Order<Value>::at_least(least) : finite_cut();
   }
 };
 

@@ -58,7 +58,7 @@ class Passes : public OneThread {
     return found;
   }
 
-  void sort(int32_t count, const Scale<Value>& scale) {
+  void sort(int32_t count, const Scale<Value>& scale, bool /*last_use*/) {
     std::sort(list_, list_ + count, std::greater<>());
     Weight running = 0;
     for (int32_t at = 0; at < count; ++at) {

@@ -25,7 +25,8 @@ void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
     Passes<Logit> passes(problem.logits_of<Logit>(number), loops);
     StreamedRow row(passes);
     with_task<Logit>(problem.task, [&](auto task) {
-      Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row);
+      Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row,
+                                                        problem.settings_of(number));
     });
   });
 }

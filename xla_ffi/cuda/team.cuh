@@ -1,37 +1,35 @@
-// Threads that work on one row: a warp, a block or a cluster of blocks, and their one reduction.
+// Threads that work on one row: a warp or a block, and their one reduction. fused/cluster.cuh
+// extends it to a cluster.
 #pragma once
 
-#include <cooperative_groups.h>
-
-#include <cub/warp/warp_reduce.cuh>
 #include <cub/warp/warp_scan.cuh>
 
-#include "core/portable.h"
-
-#if __CUDA_ARCH__ >= 900
-#define JAX_SAMPLE_CLUSTERS 1
-#else
-#define JAX_SAMPLE_CLUSTERS 0
-#endif
+#include "core/weights.h"
 
 namespace jax_sample::cuda {
 
 constexpr uint32_t kWarp = 32, kAllLanes = ~0u;
-constexpr uint32_t kMaxBlockThreads = 1024, kMaxClusterBlocks = 16;
+constexpr uint32_t kMaxBlockThreads = 1024;
 
 JAX_SAMPLE_INLINE uint32_t warp_lane() { return threadIdx.x % kWarp; }
 
-// Every lane gets the result. Hardware reduces 32-bit words, so wider extremes go word by word.
+// Every lane gets the result. Hardware reduces 32-bit words, so wider values go piece by piece.
 template <class Op, class T>
 JAX_SAMPLE_INLINE T warp_reduce(T value) {
   if constexpr (std::is_same_v<T, uint32_t>) {
     if constexpr (std::is_same_v<Op, Sum>) return __reduce_add_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Max>) return __reduce_max_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Min>) return __reduce_min_sync(kAllLanes, value);
+  } else if constexpr (std::is_same_v<T, Tally>) {
+    return {warp_reduce<Sum>(value.weight), warp_reduce<Sum>(uint32_t(value.count))};
   } else if constexpr (std::is_same_v<Op, Sum>) {
-    typename cub::WarpReduce<T>::TempStorage unused;
-    const T sum = cub::WarpReduce<T>(unused).Reduce(value, [](T a, T b) { return a + b; });
-    return cub::ShuffleIndex<kWarp>(sum, 0, kAllLanes);
+    constexpr int kPieceBits = 27;  // leaves room for the sum of 32
+    T sum = 0;
+#pragma unroll
+    for (int shift = 0; shift < 64; shift += kPieceBits) {
+      sum += T(warp_reduce<Sum>(uint32_t(value >> shift) & ((1u << kPieceBits) - 1))) << shift;
+    }
+    return sum;
   } else {
     using Half = std::conditional_t<sizeof(T) == 8, uint32_t, uint64_t>;
     constexpr int kHalfBits = 8 * sizeof(Half);
@@ -59,9 +57,9 @@ struct Mailbox {
   uint4 banks[2][kWarp];
 
   template <class T>
-  JAX_SAMPLE_INLINE T* next(int& turn) {
+  JAX_SAMPLE_INLINE T* bank(int turn) {
     static_assert(sizeof(T) <= sizeof(uint4));
-    return reinterpret_cast<T*>(banks[turn ^= 1]);
+    return reinterpret_cast<T*>(banks[turn & 1]);
   }
 };
 
@@ -71,8 +69,14 @@ class Block {
   JAX_SAMPLE_INLINE explicit Block(Mailbox& mailbox) : mailbox_(mailbox) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return threadIdx.x; }
-  JAX_SAMPLE_INLINE uint32_t lanes() const { return blockDim.x; }
+  JAX_SAMPLE_INLINE uint32_t lanes() const { return threads_; }
   JAX_SAMPLE_INLINE uint32_t count(bool flag) const { return __syncthreads_count(flag); }
+
+  // Ends the warps that the first `threads` do not need. Barriers then go on without them.
+  JAX_SAMPLE_INLINE void shrink_to(uint32_t threads) {
+    threads_ = (threads + kWarp - 1) / kWarp * kWarp;
+    if (threadIdx.x >= threads_) asm volatile("exit;");
+  }
 
   template <class Op, class T>
   JAX_SAMPLE_INLINE T reduce(T value) {
@@ -82,92 +86,29 @@ class Block {
   template <class T>
   JAX_SAMPLE_INLINE RunningSum<T> running_sum(T value) {
     const T in_warp = warp_inclusive_sum(value);
-    const T warps = warp_inclusive_sum(exchange(in_warp, T{}));
+    const T warps = exchange(in_warp, T{});
     const uint32_t warp = threadIdx.x / kWarp;
-    const T before = __shfl_sync(kAllLanes, warps, warp - 1);
-    return {warp ? before + in_warp : in_warp, __shfl_sync(kAllLanes, warps, kWarp - 1)};
+    if constexpr (std::is_integral_v<T>) {
+      return {in_warp + warp_reduce<Sum>(warp_lane() < warp ? warps : 0), warp_reduce<Sum>(warps)};
+    } else {
+      const T running = warp_inclusive_sum(warps),
+              before = __shfl_sync(kAllLanes, running, warp - 1);
+      return {warp ? before + in_warp : in_warp, __shfl_sync(kAllLanes, running, kWarp - 1)};
+    }
   }
 
  private:
   // Lane i gets the value of warp i's last lane.
   template <class T>
   JAX_SAMPLE_INLINE T exchange(T value, T absent) {
-    T* values = mailbox_.next<T>(turn_);
+    T* values = mailbox_.bank<T>(turn_++);
     if (warp_lane() == kWarp - 1) values[threadIdx.x / kWarp] = value;
     __syncthreads();
-    return warp_lane() < blockDim.x / kWarp ? values[warp_lane()] : absent;
+    return warp_lane() < threads_ / kWarp ? values[warp_lane()] : absent;
   }
 
   Mailbox& mailbox_;
-  int turn_ = 0;
-};
-
-// The blocks of one row. On a card without clusters that is one block, and this adds nothing to it.
-class Cluster {
- public:
-  JAX_SAMPLE_INLINE Cluster(Block& block, Mailbox& mailbox) : block_(block), mailbox_(mailbox) {
-#if JAX_SAMPLE_CLUSTERS
-    if (blocks() > 1) __cluster_barrier_arrive_relaxed();
-#endif
-  }
-
-  // Must come before the first exchange: a block's shared memory exists only once it has started.
-  JAX_SAMPLE_INLINE void await_start() const {
-#if JAX_SAMPLE_CLUSTERS
-    if (blocks() > 1) __cluster_barrier_wait();
-#endif
-  }
-
-#if JAX_SAMPLE_CLUSTERS
-  static JAX_SAMPLE_INLINE uint32_t number() { return __clusterIdx().x; }
-  static JAX_SAMPLE_INLINE uint32_t blocks() { return __clusterSizeInBlocks(); }
-  static JAX_SAMPLE_INLINE uint32_t block_rank() { return __clusterRelativeBlockRank(); }
-
-  template <class T>
-  static JAX_SAMPLE_INLINE T* in_block(uint32_t rank, T* shared) {
-    return blocks() > 1 ? cooperative_groups::this_cluster().map_shared_rank(shared, rank) : shared;
-  }
-
-  static JAX_SAMPLE_INLINE void sync() {
-    blocks() > 1 ? cooperative_groups::this_cluster().sync() : __syncthreads();
-  }
-#else
-  static JAX_SAMPLE_INLINE uint32_t number() { return blockIdx.x; }
-  static JAX_SAMPLE_INLINE uint32_t blocks() { return 1; }
-  static JAX_SAMPLE_INLINE uint32_t block_rank() { return 0; }
-
-  template <class T>
-  static JAX_SAMPLE_INLINE T* in_block(uint32_t, T* shared) {
-    return shared;
-  }
-
-  static JAX_SAMPLE_INLINE void sync() { __syncthreads(); }
-#endif
-
-  // Warps are dealt to the blocks in turn, so that the dense start of a row is shared among them.
-  static JAX_SAMPLE_INLINE uint32_t lane() {
-    return (threadIdx.x / kWarp * blocks() + block_rank()) * kWarp + warp_lane();
-  }
-  static JAX_SAMPLE_INLINE uint32_t lanes() { return blocks() * blockDim.x; }
-
-  template <class Op, class T>
-  JAX_SAMPLE_INLINE T reduce(T value) {
-    value = block_.reduce<Op>(value);
-    return blocks() > 1 ? warp_reduce<Op>(exchange(value, Op::template identity<T>())) : value;
-  }
-
-  // Lane i of every warp gets block i's value. Values are pushed, so a block may exit right after.
-  template <class T>
-  JAX_SAMPLE_INLINE T exchange(T value, T absent) {
-    T* values = mailbox_.next<T>(turn_);
-    if (threadIdx.x < blocks()) in_block(threadIdx.x, values)[block_rank()] = value;
-    sync();
-    return warp_lane() < blocks() ? values[warp_lane()] : absent;
-  }
-
- private:
-  Block& block_;
-  Mailbox& mailbox_;
+  uint32_t threads_ = blockDim.x;
   int turn_ = 0;
 };
 

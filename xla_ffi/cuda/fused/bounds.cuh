@@ -45,9 +45,9 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, const Reader<
   const float max = scale.max, bins_per_logit = 1 / bin_width;
   reader.for_each_logit([&](float logit) {
     // Adding 2^23 and rounding down leaves the bin's number in the low bits.
-    const uint32_t bin =
-        __float_as_uint(__fmaf_rd(max - logit, bins_per_logit, 0x1p23f)) - __float_as_uint(0x1p23f);
-    if (bin < Bins::bins()) histogram.count(bin);
+    const float number = __fmaf_rd(max - logit, bins_per_logit, 0x1p23f);
+    histogram.count(__float_as_uint(fminf(number, 0x1p23f + Bins::bins())) -
+                    __float_as_uint(0x1p23f));
   });
   const uint32_t count = histogram.template total<uint32_t>();
 

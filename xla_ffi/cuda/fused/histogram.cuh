@@ -2,12 +2,12 @@
 #pragma once
 
 #include "core/weights.h"
+#include "cuda/fused/cluster.cuh"
 #include "cuda/fused/shared_memory.h"
-#include "cuda/team.cuh"
 
 namespace jax_sample::cuda {
 
-// Blocks read each other's bins with no barrier after. So the cluster must pass one before the next
+// Blocks read each other's bins with no barrier after. So the cluster must exchange before the next
 // histogram and before it exits, as it does in the gather, tally or draw that every use leads to.
 template <class Rank>
 class Histogram {
@@ -20,7 +20,8 @@ class Histogram {
     __syncthreads();
   }
 
-  // Hardware adds up a warp's increments of one bin, so ties cost nothing extra.
+  // Hardware adds up a warp's increments of one bin, so ties cost nothing extra. A count
+  // for bin number bins() is ignored, which spares the caller a branch.
   JAX_SAMPLE_INLINE void count(uint32_t bin) { atomicAdd(lower() + bin, 1); }
 
   // Shared memory has no 64-bit atomic addition, other than by a loop.
@@ -32,13 +33,15 @@ class Histogram {
   // This thread's bin, over the cluster. T is uint32_t after `count`, and Weight after `add`.
   template <class T>
   JAX_SAMPLE_INLINE T total() const {
-    Cluster::sync();
+    const auto read = [](const uint32_t* bin) -> T {
+      return sizeof(T) == 8 ? bin[0] + (Weight(bin[bins()]) << 32) : bin[0];
+    };
+    if (!Cluster::is_shared()) return __syncthreads(), read(lower() + threadIdx.x);
+    Cluster::publish();
     T total = 0;
-#pragma unroll 4
+#pragma unroll 8
     for (uint32_t block = 0; block < Cluster::blocks(); ++block) {
-      const uint32_t* bin = Cluster::in_block(block, lower() + threadIdx.x);
-      total += bin[0];
-      if constexpr (sizeof(T) == 8) total += Weight(bin[bins()]) << 32;
+      total += read(Cluster::in_block(block, lower() + threadIdx.x));
     }
     return total;
   }

@@ -48,18 +48,15 @@ struct alignas(16) Packet {
 
   static JAX_SAMPLE_INLINE Floor floor_of(Logit value) { return value; }
 
-  // A mark for each token that reaches `floor`, placed for packet `number` of a load.
-  JAX_SAMPLE_INLINE uint32_t marks(Floor floor, int number) const {
+  // Bit i is set if token i of a load's packets reaches `floor`.
+  static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Floor floor) {
     uint32_t marks = 0;
 #pragma unroll
-    for (int at = 0; at < kTokens; ++at) {
-      if (logits[at] >= floor) marks |= 1u << (number * kTokens + at);
+    for (int at = 0; at < kPacketsPerLoad * kTokens; ++at) {
+      if (packets[at / kTokens].logits[at % kTokens] >= floor) marks |= 1u << at;
     }
     return marks;
   }
-
-  static JAX_SAMPLE_INLINE uint32_t packet_of_mark(uint32_t mark) { return mark / kTokens; }
-  static JAX_SAMPLE_INLINE uint32_t token_of_mark(uint32_t mark) { return mark % kTokens; }
 };
 
 // float16 and bfloat16, two tokens an instruction.
@@ -110,19 +107,16 @@ struct alignas(16) Packet<Logit, true> {
                              : __bfloat16_as_ushort(__float2bfloat16_ru(value)));
   }
 
-  // Even tokens mark the word's lower half and odd ones its upper, as the comparison leaves them.
-  JAX_SAMPLE_INLINE uint32_t marks(Floor floor, int number) const {
-    uint32_t marks = 0;
+  static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Floor floor) {
+    // A comparison fills each half of a word, so odd tokens first mark the upper half.
+    uint32_t words[2] = {};
 #pragma unroll
-    for (int at = 0; at < kPairs; ++at) {
-      marks |= __hge2_mask(as_pair(pairs[at]), as_pair(floor)) & 0x10001u << (number * kPairs + at);
+    for (int at = 0; at < kPacketsPerLoad * kPairs; ++at) {
+      const uint32_t reached =
+          __hge2_mask(as_pair(packets[at / kPairs].pairs[at % kPairs]), as_pair(floor));
+      words[at / 8] |= reached & 0x20001u << 2 * (at % 8);
     }
-    return marks;
-  }
-
-  static JAX_SAMPLE_INLINE uint32_t packet_of_mark(uint32_t mark) { return mark % 16 / kPairs; }
-  static JAX_SAMPLE_INLINE uint32_t token_of_mark(uint32_t mark) {
-    return mark % kPairs * 2 + mark / 16;
+    return __byte_perm(words[0], words[1], 0x5410) | __byte_perm(words[0], words[1], 0x7632);
   }
 };
 

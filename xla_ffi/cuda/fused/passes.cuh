@@ -2,15 +2,18 @@
 // and keeps its own copy of the short list.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include "core/streamed_row.h"
 #include "cuda/fused/bounds.cuh"
+#include "cuda/fused/contestant.cuh"
 
 namespace jax_sample::cuda {
 
 struct StaticShared {
-  Mailbox warps, blocks;
+  Mailbox warps;
+  ClusterInbox blocks;
   uint32_t gathered;
-  uint32_t best_score;  // as a key
 };
 
 template <class Logit>
@@ -30,11 +33,12 @@ class Passes {
   JAX_SAMPLE_INLINE Value at(int32_t token) const { return reader_.at(token); }
 
   // A second round of the draw costs a block about as much as hashing this many tokens.
-  JAX_SAMPLE_INLINE bool pruning_pays() const { return reader_.size() > 6144 * Cluster::blocks(); }
+  JAX_SAMPLE_INLINE bool pruning_pays() const { return reader_.size() > 2048 * Cluster::blocks(); }
 
   JAX_SAMPLE_INLINE Value maximum() {
     thread_max_ = reader_.scan_maxima();
-    cluster_.await_start();
+    cluster_.join();
+    __pipeline_wait_prior(0);  // the settings, which the barrier below then shows to all
     return Order<Value>::value_of_key(cluster_.reduce<Max>(Order<Value>::key_or_nan(thread_max_)));
   }
 
@@ -56,37 +60,26 @@ class Passes {
   JAX_SAMPLE_INLINE Gathered<Value> gather(Window<Value> window) {
     if (threadIdx.x == 0) shared_.gathered = 0;
     __syncthreads();
+    Rank* found = Cluster::is_shared() ? list() : unsorted();
     Window<Value> extent = {window.highest, window.lowest};
     reader_.for_each_in(window, [&](Value, int32_t, Rank rank) {
       const uint32_t position = atomicAdd(&shared_.gathered, 1);
-      if (position < list_capacity()) list()[position] = rank;
+      if (position < list_capacity()) found[position] = rank;
       extent = {lesser(extent.lowest, rank), greater(extent.highest, rank)};
     });
     __syncthreads();
 
-    const uint32_t mine = shared_.gathered;
-    uint32_t total = mine, before = 0;
-    if (Cluster::blocks() > 1) {
-      const uint32_t theirs = cluster_.exchange(mine, 0u);
-      total = warp_reduce<Sum>(theirs);
-      before = warp_reduce<Sum>(warp_lane() < Cluster::block_rank() ? theirs : 0);
-    }
-    if (total > list_capacity()) {
-      return {total, {cluster_.reduce<Min>(extent.lowest), cluster_.reduce<Max>(extent.highest)}};
-    }
-    if (threadIdx.x < mine) {
-      const Rank rank = list()[threadIdx.x];
-      for (uint32_t block = 0; block < Cluster::blocks(); ++block) {
-        Cluster::in_block(block, unsorted())[before + threadIdx.x] = rank;
-      }
-    }
-    Cluster::sync();
-    return {total};
+    uint32_t total = shared_.gathered;
+    if (Cluster::is_shared())
+      total = cluster_.concatenate(found, total, unsorted(), list_capacity());
+    if (total <= list_capacity()) return {total};
+    return {total, {cluster_.reduce<Min>(extent.lowest), cluster_.reduce<Max>(extent.highest)}};
   }
 
   // Sorts by counting the tokens ahead of each, with as many lanes to a token as the block can
   // spare.
-  JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale) {
+  JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
+    if (last_use && !writes_lists()) block_.shrink_to(0);
     const int helper_bits = lesser(bin_bits() - (32 - __clz(count - 1)), 5);
     const uint32_t helpers = 1 << helper_bits, item = threadIdx.x >> helper_bits;
     const Rank rank = item < count ? unsorted()[item] : 0;
@@ -102,6 +95,7 @@ class Passes {
     if (item < count && (threadIdx.x & (helpers - 1)) == 0) list()[ahead] = rank;
     __syncthreads();
 
+    if (last_use) block_.shrink_to(count);
     const bool listed = threadIdx.x < count;
     const Weight weight = listed ? scale.weight(Order<Value>::value(list()[threadIdx.x])) : 0;
     running_weights()[threadIdx.x] = block_.running_sum(weight).through_mine;
@@ -143,18 +137,11 @@ class Passes {
   }
 
   JAX_SAMPLE_INLINE Entry contest(Window<float> window, const Draw& draw, Entry best) {
-    if (threadIdx.x == 0) shared_.best_score = 0;
-    __syncthreads();
-    float score = Draw::score(best);
-    reader_.for_each_in(window, [&](float logit, int32_t token, Rank) {
-      const float u = draw.noise.uniform(token);
-      if (!draw.may_reach_with(score, logit, u)) return;
-      best = greater(best, draw.entry(logit, token, u));
-      // Learning the block's best score soon keeps a thread out of this branch.
-      const uint32_t key = best >> 32;
-      score = Order<float>::value_of_key(greater(atomicMax(&shared_.best_score, key), key));
-    });
-    return cluster_.reduce<Max>(best);
+    Contestant contestant(draw, best, Order<float>::value(window.highest));
+    reader_.for_each_in(
+        window, [&](uint32_t token) { return contestant.screen(token); },
+        [&](float logit, int32_t token, Rank) { contestant.enter(logit, token); });
+    return cluster_.reduce<Max>(contestant.finish());
   }
 
  private:

@@ -39,6 +39,28 @@ Status prepare(const FusedKernel& kernel, DeviceLimits& limits) {
   return allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
 }
 
+SettingsSources sources_of(const Problem& p) {
+  SettingsSources sources;
+  const Settings absent;
+  const auto describe = [&](const auto& field, auto operand, uint32_t words) {
+    const uint32_t first =
+        (reinterpret_cast<const char*>(&field) - reinterpret_cast<const char*>(&absent)) / 4;
+    for (uint32_t at = 0; at < words; ++at) {
+      const auto* data = reinterpret_cast<const uint32_t*>(operand.data);
+      sources.words[first + at] = {data ? data + at : nullptr, operand.axes, words,
+                                   bit_cast<uint32_t>(field)};
+    }
+  };
+  describe(absent.temperature, p.temperature, 1);
+  describe(absent.top_k, p.top_k, 1);
+  describe(absent.top_p, p.top_p, 1);
+  describe(absent.min_p, p.min_p, 1);
+  describe(absent.random_val, p.random_val, 1);
+  describe(absent.key[0], p.key, 2);
+  describe(absent.noise_place[0], p.noise_place, 2);
+  return sources;
+}
+
 Status check_override(const char* name, int64_t value, int64_t least) {
   if (value == 0 || (value >= least && value <= 1024 && (value & (value - 1)) == 0)) return {};
   return invalid_argument(std::string(name) + " is " + std::to_string(value) +
@@ -62,19 +84,20 @@ Status FusedPlan::run(const Problem& problem, void*, size_t, cudaStream_t stream
   JAX_SAMPLE_TRY(prepare(kernel, limits));
   const bool clusters = limits.cluster_blocks > 1;
   if (overrides_.cluster_blocks == 1) limits.cluster_blocks = 1;
-  LaunchShape shape = choose_launch_shape(shape_.rows, row_bytes, limits);
+  LaunchShape shape = choose_launch_shape(problem, row_bytes, limits);
   if (overrides_.block_threads) shape.block_threads = overrides_.block_threads;
   if (overrides_.cluster_blocks && clusters) shape.cluster_blocks = overrides_.cluster_blocks;
 
   cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {uint32_t(shape.cluster_blocks), 1, 1};
-  const cudaLaunchConfig_t launch = {dim3(shape_.rows * shape.cluster_blocks),
+  cluster.val.clusterDim = {1, uint32_t(shape.cluster_blocks), 1};
+  const cudaLaunchConfig_t launch = {dim3(shape_.rows, shape.cluster_blocks),
                                      dim3(shape.block_threads),
                                      shape.block_threads * kernel.shared_bytes_per_thread,
                                      stream,
                                      &cluster,
                                      shape.cluster_blocks > 1};
-  void* arguments[] = {const_cast<Problem*>(&problem)};
+  SettingsSources sources = sources_of(problem);
+  void* arguments[] = {&sources, const_cast<Problem*>(&problem)};
   return check(cudaLaunchKernelExC(&launch, kernel.function, arguments),
                "launching the fused kernel");
 }

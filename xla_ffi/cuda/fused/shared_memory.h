@@ -8,6 +8,9 @@ namespace jax_sample::cuda {
 // A thread keeps this many maxima of its share of a row.
 constexpr int kSectionsPerThread = 16;
 
+// A warp's queue takes half of the densest load, on top of less than one token a lane.
+constexpr int kQueuedPerThread = 17;
+
 // Each array's offset, in bytes a thread.
 template <class Rank>
 struct SharedLayout {
@@ -16,7 +19,7 @@ struct SharedLayout {
   static constexpr uint32_t kBins = kUnsorted + sizeof(Rank);
   static constexpr uint32_t kSectionMaxima = kBins + 2 * sizeof(uint32_t);
   static constexpr uint32_t kQueues = kSectionMaxima + kSectionsPerThread * sizeof(uint16_t);
-  static constexpr uint32_t kBytesPerThread = kQueues + 32 * sizeof(uint16_t);
+  static constexpr uint32_t kBytesPerThread = kQueues + kQueuedPerThread * sizeof(uint32_t);
 };
 
 #ifdef __CUDACC__

@@ -53,10 +53,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   Block block(mailbox);
   const uint32_t number = chunk.first_row + blockIdx.x, first = blockIdx.x * problem.vocab;
   const Weight before = first ? running_weights[first - 1] : 0;
+  const Settings settings = problem.settings_of(number);
   WholeSortedRow<Value> row(
       {{problem, number}, indices + first, running_weights + first, first, before, problem.vocab},
-      block, filter_temperature(problem, problem.settings_of(number)));
-  Rule<kTask, decltype(row)>::apply(problem, number, row);
+      block, filter_temperature(problem, settings));
+  Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
 }
 
 // ArgMax's input. It compares keys, so that it finds a NaN and takes -0 for +0.

@@ -55,7 +55,7 @@ class WholeSortedRow {
   JAX_SAMPLE_INLINE RankOf<Value> first() const { return list_.rank(0); }
 
   template <class Then>
-  JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, Then then) {
+  JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, bool, Then then) {
     return then(sorted_, greater(top_k ? sorted_.nth(top_k) : 0, scale.finite_cut()));
   }
 

@@ -1,0 +1,63 @@
+import os
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+from jax_sample import _native, _request
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+ON_GPU = jax.default_backend() == "gpu"
+IMPLEMENTATIONS = ["fused", "cub", "xla"] if ON_GPU else ["fused", "xla"]
+
+# The other ways that "fused" can run here. A test that takes `route` runs on these too.
+if ON_GPU:
+    TUNINGS = {
+        "no-clusters": {"cluster_blocks": 1},
+        "8x128": {"cluster_blocks": 8, "block_threads": 128},
+    }
+else:
+    TUNINGS = {name: {"instruction_set": name} for name in _native.cpu.instruction_sets()[:-1]}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+        if item.get_closest_marker("gpu") and not ON_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=IMPLEMENTATIONS)
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture(params=IMPLEMENTATIONS[:-1])
+def native(request):
+    return request.param
+
+
+@pytest.fixture(params=[*IMPLEMENTATIONS, *(f"fused:{name}" for name in TUNINGS)])
+def route(request, monkeypatch):
+    name, _, tuning = request.param.partition(":")
+    monkeypatch.setattr(_request, "TUNING", TUNINGS.get(tuning, {}))
+    return name
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_programs():
+    """Each compiled CPU program holds memory mappings, of which a process has only so many."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,171 @@
+// Seeded problems for the native tests: hard rows, mixed settings, and buffers of the exact size.
+#pragma once
+
+#include <cstdio>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace jax_sample::test {
+
+// Truncates, which is as good as rounding for making up logits.
+template <class Logit>
+Logit narrow(double value) {
+  const uint32_t bits = bit_cast<uint32_t>(float(value));
+  if constexpr (std::is_same_v<Logit, BFloat16>) {
+    return {uint16_t(bits >> 16)};
+  } else if constexpr (std::is_same_v<Logit, Float16>) {
+    const int exponent = int(bits >> 23 & 0xff) - 112;
+    const uint32_t finite = exponent <= 0 ? 0 : exponent << 10 | (bits >> 13 & 0x3ff);
+    const uint32_t magnitude = value != value ? 0x7e00 : exponent >= 31 ? 0x7c00 : finite;
+    return {uint16_t((bits >> 16 & 0x8000) | magnitude)};
+  } else {
+    return value;
+  }
+}
+
+inline double make_logit(int style, int token, std::mt19937& random) {
+  const double normal = std::normal_distribution<>()(random);
+  switch (style) {
+    case 0:
+      return 3 * normal;
+    case 1:
+      return std::round(normal) - 100;  // ties by the thousand
+    case 2:
+      return 1.5;
+    case 3:
+      return token * 1e-3;
+    case 4:
+      return random() % 200 ? -INFINITY : normal;
+    case 5:
+      return random() % 2 ? -1e9 : 0.01 * normal;
+    case 6:
+      return random() % 500 ? normal : INFINITY;
+    case 7:
+      return token == 0 ? NAN : normal;
+    case 8:
+      return -INFINITY;
+    default:
+      return normal + (random() % 1000 ? 0 : 12);
+  }
+}
+
+// Everything that a problem writes, as words, so that NaNs compare.
+using Results = std::vector<std::vector<uint32_t>>;
+
+// `Memory` has copy(vector) and allocate(bytes), which return a pointer, and take(pointer, words).
+template <class Memory>
+class Case {
+ public:
+  Case(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed) : random_(seed) {
+    Problem& p = problem;
+    p.type = type, p.task = task, p.vocab = vocab;
+    p.batch = {rows, 1, {rows}};
+    p.noise_axes = 1, p.noise_rows = rows;
+    with_logit_type(type, [&](auto logit) {
+      std::vector<decltype(logit)> logits(size_t(rows) * vocab);
+      for (size_t at = 0; at < logits.size(); ++at) {
+        logits[at] =
+            narrow<decltype(logit)>(make_logit((at / vocab + seed) % 10, at % vocab, random_));
+      }
+      p.logits = {memory_.copy(logits), 1};
+    });
+    p.temperature =
+        per_row<float>({1, 1, 1, 0.7f, 0.7f, 3, 1e-30f, INFINITY, 0, 1, 1, 1, 1, 1, -1});
+    p.top_k = per_row<int32_t>({0, 0, 0, 0, 1, 2, 50, 50, 700, 3000, vocab - 1});
+    p.top_p = per_row<float>({1, 1, 0.95f, 0.9f, 0.5f, 0.999f, 0.01f});
+    if (task == Task::kRandomSample) {
+      p.random_val = per_row<float>({0, 0.1f, 0.5f, 0.77f, 0.99f, 1});
+    } else {
+      p.min_p = per_row<float>({0, 0, 0, 0, 0.05f, 1e-6f, 1});
+      p.key = {memory_.copy(std::vector<uint32_t>{seed, 7}), 0};
+      p.high_noise = random_() % 3 == 0;
+      p.temperature_last = random_() % 4 == 0;
+    }
+    if (random_() % 3 == 0) {
+      p.mask_words = vocab / 32 + random_() % 2;
+      std::vector<uint32_t> words(size_t(rows) * p.mask_words);
+      for (uint32_t& word : words) word = random_();
+      p.bitmask = {memory_.copy(words), 1};
+    }
+    add_result(p.token, 1);
+    if (task != Task::kReport) return;
+    p.kind = LogprobKind(random_() % 3);
+    p.top_n = std::min(vocab, random_() % 4 ? 5 : 2500);
+    add_result(p.num_kept, 1);
+    for (float** result : {&p.logprob, &p.row_max}) add_result(*result, 1);
+    add_result(p.top_tokens, p.top_n);
+    add_result(p.top_logprobs, p.top_n);
+  }
+
+  // Also spoils them, so that the next run must write every one again.
+  Results take_results() {
+    Results results;
+    for (const auto& [pointer, words] : results_) results.push_back(memory_.take(pointer, words));
+    return results;
+  }
+
+  Problem problem;
+
+ private:
+  template <class T>
+  Operand<T> per_row(std::vector<T> choices) {
+    std::vector<T> values(problem.batch.rows);
+    for (T& value : values) value = choices[random_() % choices.size()];
+    return {memory_.copy(values), 1};
+  }
+
+  template <class T>
+  void add_result(T*& result, size_t per_row) {
+    result = static_cast<T*>(memory_.allocate(4 * per_row * problem.batch.rows));
+    results_.emplace_back(result, per_row * problem.batch.rows);
+  }
+
+  std::mt19937 random_;
+  Memory memory_;
+  std::vector<std::pair<void*, size_t>> results_;
+};
+
+// Calls visit(type, task) for each pair that exists.
+template <class Visit>
+void for_each_kernel(Visit visit) {
+  for (LogitType type : {LogitType::kFloat16, LogitType::kBFloat16, LogitType::kFloat32}) {
+    for (Task task : {Task::kSample, Task::kRandomSample, Task::kReport}) visit(type, task);
+  }
+  visit(LogitType::kFloat64, Task::kRandomSample);
+}
+
+class Checks {
+ public:
+  void expect(bool holds, const char* what, const Problem& p, const std::string& detail = "") {
+    ++(holds ? passed_ : failed_);
+    if (holds) return;
+    printf("FAILED: %s (type %d, task %d, V = %d) %s\n", what, int(p.type), int(p.task), p.vocab,
+           detail.c_str());
+  }
+
+  void expect_same(const Results& got, const Results& wanted, const char* what, const Problem& p) {
+    for (size_t result = 0; result < got.size(); ++result) {
+      for (size_t at = 0; at < got[result].size(); ++at) {
+        if (got[result][at] == wanted[result][at]) continue;
+        return expect(false, what, p,
+                      "result " + std::to_string(result) + "[" + std::to_string(at) + "] is " +
+                          std::to_string(got[result][at]) + ", not " +
+                          std::to_string(wanted[result][at]));
+      }
+    }
+    expect(true, what, p);
+  }
+
+  int finish() const {
+    printf("%d passed, %d failed\n", passed_, failed_);
+    return failed_ != 0;
+  }
+
+ private:
+  int passed_ = 0, failed_ = 0;
+};
+
+}  // namespace jax_sample::test

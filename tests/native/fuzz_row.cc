@@ -1,0 +1,93 @@
+// libFuzzer's target: any bytes as one row and its settings. The CPU sampler must stay in bounds,
+// and agree with a sort on all that is exact.
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <cstdlib>
+
+#include "core/rule.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/sampler.h"
+#include "host_memory.h"
+
+using namespace jax_sample;
+
+#define REQUIRE(condition) ((condition) ? void() : abort())
+
+namespace {
+
+template <class Logit>
+void fuzz(FuzzedDataProvider& input, LogitType type) {
+  test::HostMemory memory;
+  const auto setting = [&](float most) -> Operand<float> {
+    if (input.ConsumeBool()) return {};
+    const float value = input.ConsumeBool() ? input.ConsumeFloatingPointInRange(0.0f, most)
+                                            : bit_cast<float>(input.ConsumeIntegral<uint32_t>());
+    return {memory.copy(std::vector<float>{value})};
+  };
+  Problem p;
+  p.type = type;
+  p.task = type == LogitType::kFloat64 || input.ConsumeBool() ? Task::kRandomSample : Task::kReport;
+  p.vocab = input.ConsumeIntegralInRange(1, input.ConsumeBool() ? 100 : 6000);
+  p.temperature = setting(4), p.top_p = setting(1);
+  p.top_k = {memory.copy(std::vector<int32_t>{input.ConsumeIntegralInRange(-2, p.vocab + 2)})};
+  int32_t token = -2, kept = -2;
+  float logprob;
+  p.token = &token;
+  if (p.task == Task::kRandomSample) {
+    p.random_val = setting(1);
+  } else {
+    p.min_p = setting(1);
+    p.key = {memory.copy(std::vector<uint32_t>{input.ConsumeIntegral<uint32_t>(), 1})};
+    p.high_noise = input.ConsumeBool(), p.temperature_last = input.ConsumeBool();
+    p.kind = LogprobKind(input.ConsumeIntegralInRange(0, 2));
+    p.top_n = input.ConsumeIntegralInRange(0, p.vocab);
+    p.num_kept = &kept, p.logprob = &logprob;
+    p.top_tokens = memory.copy(std::vector<int32_t>(p.top_n));
+    p.top_logprobs = memory.copy(std::vector<float>(p.top_n));
+  }
+  if (input.ConsumeBool()) {
+    p.mask_words = input.ConsumeIntegralInRange(0, p.vocab / 32 + 2);
+    p.bitmask = {memory.copy(std::vector<uint32_t>(p.mask_words, input.ConsumeIntegral<uint32_t>()))};
+  }
+  const auto& sets = cpu::instruction_sets();
+  const cpu::Loops& loops = *sets[input.ConsumeIntegralInRange<size_t>(0, sets.size() - 1)].loops;
+
+  // The remaining bytes repeat, so that short inputs make long rows with many ties.
+  const std::vector<uint8_t> bytes = input.ConsumeRemainingBytes<uint8_t>();
+  std::vector<Logit> logits(p.vocab);
+  for (size_t at = 0; at < p.vocab * sizeof(Logit) && !bytes.empty(); ++at) {
+    reinterpret_cast<uint8_t*>(logits.data())[at] = bytes[at % bytes.size()];
+  }
+  p.logits = {memory.copy(logits)};
+  cpu::solve_row(p, 0, loops);
+
+  const Logits<Logit> row = p.logits_of<Logit>(0);
+  const Settings settings = p.settings_of(0);
+  std::vector<int32_t> order(p.vocab);
+  bool has_nan = false;
+  for (int32_t at = 0; at < p.vocab; ++at) order[at] = at, has_nan |= std::isnan(row.at(at));
+  if (!has_nan) std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return row.at(a) > row.at(b); });
+  if (has_nan || !is_valid(settings, row.at(order[0]))) return REQUIRE(token == -1);
+
+  const int32_t position = std::find(order.begin(), order.end(), token) - order.begin();
+  const int32_t most = is_greedy(settings) ? 1 : settings.top_k > 0 ? settings.top_k : p.vocab;
+  REQUIRE(position < std::min(most, p.vocab) && row.at(token) > -kInfinity);
+  if (p.task == Task::kRandomSample) return;
+  REQUIRE(position < kept && kept <= most && logprob <= 0);
+  REQUIRE(std::equal(p.top_tokens, p.top_tokens + p.top_n, order.begin()));
+
+  // Without the exact cut, the draw must still reach the same token.
+  const int32_t reported = token;
+  p.task = Task::kSample;
+  cpu::solve_row(p, 0, loops);
+  REQUIRE(token == reported);
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  FuzzedDataProvider input(data, size);
+  const LogitType type = LogitType(input.ConsumeIntegralInRange(0, 3));
+  with_logit_type(type, [&](auto logit) { fuzz<decltype(logit)>(input, type); });
+  return 0;
+}

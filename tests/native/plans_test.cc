@@ -1,0 +1,151 @@
+// The two CUDA plans, without XLA. They share no selection code, and must agree bit for bit.
+//
+//   plans_test [--small]     --small is quick enough for compute-sanitizer
+#include <string_view>
+
+#include "cases.h"
+#include "cuda/fused/plan.h"
+#include "cuda/sort/plan.h"
+
+namespace jax_sample::test {
+namespace {
+
+void must(const Status& status) {
+  if (status.ok()) return;
+  printf("%s\n", status.message.c_str());
+  exit(1);
+}
+
+void must(cudaError_t error) { must(cuda::check(error, "a call of the test's")); }
+
+class DeviceMemory {
+ public:
+  ~DeviceMemory() {
+    for (void* block : blocks_) cudaFree(block);
+  }
+
+  void* allocate(size_t bytes) {
+    must(cudaMalloc(&blocks_.emplace_back(), bytes));
+    return blocks_.back();
+  }
+
+  template <class T>
+  T* copy(const std::vector<T>& values) {
+    void* block = allocate(values.size() * sizeof(T));
+    must(cudaMemcpy(block, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
+    must(cudaDeviceSynchronize());
+    return static_cast<T*>(block);
+  }
+
+  std::vector<uint32_t> take(void* block, size_t count) {
+    std::vector<uint32_t> words(count);
+    must(cudaDeviceSynchronize());
+    must(cudaMemcpy(words.data(), block, 4 * count, cudaMemcpyDeviceToHost));
+    must(cudaMemset(block, 0x5a, 4 * count));
+    must(cudaDeviceSynchronize());
+    return words;
+  }
+
+ private:
+  std::vector<void*> blocks_;
+};
+
+// A problem with its own stream and workspace.
+struct Job : Case<DeviceMemory> {
+  Job(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed)
+      : Case(type, task, rows, vocab, seed), sort_plan(rows, vocab, type) {
+    // One byte in, because a plan takes a workspace at any address.
+    workspace = static_cast<char*>(memory.allocate(sort_plan.workspace_size() + 1)) + 1;
+    must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  }
+
+  ~Job() { cudaStreamDestroy(stream); }
+
+  Status sort() { return sort_plan.run(problem, workspace, sort_plan.workspace_size(), stream); }
+
+  Status fuse(cuda::LaunchOverrides shape = {}) {
+    return cuda::FusedPlan(problem.batch.rows, problem.vocab, problem.type, shape)
+        .run(problem, nullptr, 0, stream);
+  }
+
+  cuda::SortPlan sort_plan;
+  DeviceMemory memory;
+  char* workspace;
+  cudaStream_t stream;
+};
+
+void test_agreement(Checks& checks, Job& job, const std::vector<cuda::LaunchOverrides>& shapes) {
+  must(job.sort());
+  const Results sorted = job.take_results();
+  for (const cuda::LaunchOverrides shape : shapes) {
+    must(job.fuse(shape));
+    const std::string what = "fused on " + std::to_string(shape.cluster_blocks) + " x " +
+                             std::to_string(shape.block_threads);
+    checks.expect_same(job.take_results(), sorted, what.c_str(), job.problem);
+  }
+  must(cudaMemsetAsync(job.workspace, 0xff, job.sort_plan.workspace_size(), job.stream));
+  must(job.sort());
+  checks.expect_same(job.take_results(), sorted, "a workspace full of garbage", job.problem);
+}
+
+void test_greedy_path(Checks& checks, Job& job) {
+  job.problem.top_k = {job.memory.copy(std::vector<int32_t>{1}), 0};
+  job.problem.all_greedy = true;
+  test_agreement(checks, job, {{}});
+}
+
+void test_two_streams(Checks& checks, int32_t vocab, int repeats) {
+  Job first(LogitType::kFloat32, Task::kReport, 20, vocab, 1);
+  Job second(LogitType::kBFloat16, Task::kRandomSample, 33, vocab + 2, 2);
+  must(first.sort());
+  const Results first_alone = first.take_results();
+  must(second.sort());
+  const Results second_alone = second.take_results();
+  for (int fused = 0; fused < 4; ++fused) {
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      must(fused & 1 ? first.fuse() : first.sort());
+      must(fused & 2 ? second.fuse() : second.sort());
+    }
+    checks.expect_same(first.take_results(), first_alone, "the first stream", first.problem);
+    checks.expect_same(second.take_results(), second_alone, "the second stream", second.problem);
+  }
+}
+
+void test_refusals(Checks& checks) {
+  Job job(LogitType::kFloat32, Task::kSample, 3, 100, 0);
+  const size_t needed = job.sort_plan.workspace_size();
+  const std::string message = job.sort_plan.run(job.problem, job.workspace, 17, job.stream).message;
+  checks.expect(
+      message.find(" 17 ") != message.npos && message.find(std::to_string(needed)) != message.npos,
+      "a small workspace names both sizes", job.problem, message);
+  const Status other = cuda::SortPlan(2, 100, LogitType::kFloat32)
+                           .run(job.problem, job.workspace, needed, job.stream);
+  checks.expect(!other.ok(), "a plan refuses another shape", job.problem);
+}
+
+}  // namespace
+}  // namespace jax_sample::test
+
+int main(int argc, char** argv) {
+  using namespace jax_sample;
+  using namespace jax_sample::test;
+  const bool small = argc > 1 && std::string_view(argv[1]) == "--small";
+  std::vector<int32_t> vocabs = {1, 33, 4099};
+  std::vector<cuda::LaunchOverrides> shapes = {{}, {128, 1}, {128, 4}};
+  if (!small) {
+    vocabs.insert(vocabs.end(), {7, 1024, 50257, 150001});
+    shapes.insert(shapes.end(), {{256, 8}, {512, 1}, {512, 2}, {512, 8}});
+  }
+  Checks checks;
+  uint32_t seed = 0;
+  for_each_kernel([&](LogitType type, Task task) {
+    for (const int32_t vocab : vocabs) {
+      Job job(type, task, small ? 10 : vocab > 10000 ? 60 : 400, vocab, ++seed);
+      test_agreement(checks, job, shapes);
+      if (vocab < 100 || !small) test_greedy_path(checks, job);
+    }
+  });
+  test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);
+  test_refusals(checks);
+  return checks.finish();
+}

@@ -1,0 +1,91 @@
+"""Errors at trace time that name the argument."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sample
+
+KEY = np.zeros(2, np.uint32)
+LOGITS = np.zeros((2, 3, 40), np.float32)
+TOKENS = np.zeros((2, 3), np.int32)
+
+GOOD = {
+    "sample": {"key": KEY, "logits": LOGITS},
+    "sample_with_logprobs": {"key": KEY, "logits": LOGITS, "kind": "raw"},
+    "log_prob": {"logits": LOGITS, "tokens": TOKENS, "kind": "raw"},
+    "random_sample": {"logits": LOGITS, "random_val": 0.5},
+    "apply_penalties": {"logits": LOGITS, "output_counts": np.zeros(40, np.int32)},
+    "verify_draft": {"key": KEY, "target_logits": LOGITS, "draft_tokens": TOKENS[:, :2]},
+    "workspace_size": {"shape": (2, 3), "dtype": np.float32},
+}
+
+BAD = {
+    "sample": {
+        "logits": [LOGITS.astype(np.int32), np.zeros((), np.float32), np.zeros((2, 0), np.float32), [1.0], None],
+        "key": [0, np.zeros(2, np.int32), np.zeros(3, np.uint32), np.zeros((2, 2), np.uint32)],
+        "temperature": [-1, -1e-60, np.nan, None, "hot", 1j, True, np.ones(2), np.ones(3), np.ones((2, 2)), np.array([[1], [-1]])],
+        "top_k": [2.0, 2.5, True, "5", np.ones(3, int)],
+        "top_p": [-0.1, np.nan],
+        "min_p": [-0.1, 1.1, np.nan],
+        "bitmask": [np.zeros(2, np.uint32), np.zeros(40, bool), np.zeros((3, 2), np.int32), np.zeros((2, 2, 2), np.int32), np.zeros((), np.int32), 5],
+        "temperature_last": ["yes", None],
+        "shape": [5, (5,), (3, 2), (-1, 2, 3), (1.5, 2, 3), (2**31, 2, 3)],
+        "mode": ["highest", "LOW", 1],
+        "vocab_axis": ["model", 0.5],
+        "implementation": ["cuda", 3],
+    },
+    "sample_with_logprobs": {"kind": ["processed", None], "top_n": [-1, 41, 1.0, True]},
+    "log_prob": {"kind": ["logits"], "tokens": [TOKENS.astype(np.float32), TOKENS[0], TOKENS.T, 3]},
+    "random_sample": {"random_val": [-0.1, 1.5, np.nan, None, np.zeros(2)], "index_dtype": [np.float32, bool, "word"]},
+    "apply_penalties": {
+        "output_counts": [LOGITS, TOKENS, np.zeros((3, 40), int), None],
+        "prompt_mask": [np.zeros(40, int), np.zeros(39, bool)],
+        "repetition": [0, -1, np.nan, np.ones(2)],
+        "presence": [np.nan],
+        "frequency": [np.inf],
+    },
+    "verify_draft": {
+        "target_logits": [LOGITS[0, 0], LOGITS[:, :0], TOKENS],
+        "draft_tokens": [TOKENS, TOKENS[:1, :2], np.zeros((2, 2), np.float32)],
+        "draft_logits": [LOGITS, LOGITS[:, :2, :39]],
+        "temperature": [np.ones((2, 3))],
+        "bitmask": [np.zeros((2, 2), np.int32), np.zeros((2, 2, 2), np.int32)],
+    },
+    "workspace_size": {"shape": [(), (2, 0), 5], "dtype": [np.int8, "word"], "implementation": ["sort"]},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "value"),
+    [
+        (f, name, value)
+        for f, names in BAD.items()
+        for name, values in names.items()
+        for value in values
+    ],
+)
+def test_the_error_names_the_argument(function, name, value):
+    with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b.*(must|need)"):
+        getattr(jax_sample, function)(**GOOD[function] | {name: value})
+
+
+@pytest.mark.parametrize("function", GOOD)
+def test_the_good_arguments_are_good(function):
+    assert jax.tree.leaves(getattr(jax_sample, function)(**GOOD[function]))
+
+
+def test_a_traced_top_k_must_be_an_integer():
+    with pytest.raises(TypeError, match="top_k is float32"):
+        jax.jit(lambda k: jax_sample.sample(KEY, LOGITS, top_k=k))(np.float32(2))
+
+
+def test_a_vocabulary_of_2_to_the_31():
+    with pytest.raises(ValueError, match=r"logits has shape \(2147483648,\)"):
+        jax.eval_shape(jax_sample.sample, KEY, jax.ShapeDtypeStruct((2**31,), jnp.bfloat16))
+
+
+def test_only_the_contract_is_exported():
+    public = {name for name in dir(jax_sample) if not name.startswith("_")}
+    assert public == set(jax_sample.__all__) == {*GOOD, "filter_logits"}

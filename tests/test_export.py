@@ -1,0 +1,141 @@
+"""`jax.export`, and the stored programs that every later release must still run.
+
+`python tests/test_export.py` stores one for each FFI target that has none. Never rewrite one.
+"""
+
+import contextlib
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import support
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_same, normal
+
+import jax_sample
+from jax_sample import _native
+
+STORED = Path(__file__).parent / "exported"
+FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
+BITMASK = np.full(10, -5, np.int32)
+needs_cuda_module = pytest.mark.skipif(not _native.BUILT["cuda"], reason="no CUDA module")
+
+
+def every_function(words, logits, implementation=None):
+    filters = {**FILTERS, "bitmask": BITMASK, "implementation": implementation}
+    report = jax_sample.sample_with_logprobs(
+        words, logits, kind="tempered", top_n=3, mode="high", **filters
+    )
+    return {
+        "token": jax_sample.sample(words, logits, temperature_last=True, **filters),
+        "greedy": jax_sample.sample(words, logits, temperature=0, implementation=implementation),
+        "report": report,
+        "filtered": jax_sample.filter_logits(logits, **filters),
+        "logprob": jax_sample.log_prob(logits, report.token, kind="raw", **filters),
+        "picked": jax_sample.random_sample(logits, 0.7, 0.9, 40, implementation=implementation),
+        "verified": jax_sample.verify_draft(
+            words, jnp.stack([logits, logits], 1), report.token[:, None], logits[:, None], **filters
+        ),
+    }
+
+
+def export(function, platforms, rows="rows"):
+    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in _native.TARGETS.values()]
+    shapes = (
+        jax.ShapeDtypeStruct((2,), jnp.uint32),
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, 301"), jnp.float32),
+    )
+    return jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=checks)(
+        *shapes
+    )
+
+
+def check_every_function(exported, rows):
+    words, logits = np.uint32([1, 2]), normal(rows, 301)
+    got = jax.device_get(exported.call(words, logits))
+    kept = oracle.rows(logits, **FILTERS, bitmask=BITMASK)
+    counts = support.check_filtered(got["filtered"], kept)
+    support.check_logprobs(got["report"], kept, counts, "tempered")
+    jax.tree.map(support.assert_close, got, jax.device_get(every_function(words, logits)))
+
+
+def test_a_stored_program_still_runs(native):
+    exported = jax.export.deserialize(bytearray((STORED / _native.TARGETS[native]).read_bytes()))
+    for rows in (1, 5):
+        check_every_function(exported, rows)
+
+
+def test_every_target_has_a_stored_program():
+    for target in _native.TARGETS.values():
+        assert (
+            f"@{target}"
+            in jax.export.deserialize(bytearray((STORED / target).read_bytes())).mlir_module()
+        )
+
+
+@needs_cuda_module
+def test_a_symbolic_batch_for_three_platforms():
+    exported = export(every_function, ("cpu", "cuda", "tpu"))
+    check_every_function(jax.export.deserialize(exported.serialize()), 3)
+
+
+def test_tpu_gets_plain_jax_and_no_sort():
+    top_p_alone = functools.partial(jax_sample.sample, top_p=0.9)
+    for function in (every_function, top_p_alone, functools.partial(top_p_alone, top_k=200)):
+        text = export(function, ("tpu",), rows=4).mlir_module()
+        assert "@jax_sample_" not in text
+        assert "stablehlo.sort" not in text
+
+
+def test_a_symbolic_batch_in_plain_jax():
+    check_every_function(export(functools.partial(every_function, implementation="xla"), None), 3)
+
+
+def test_a_program_for_one_device_takes_sharded_input():
+    draw, words, logits = (
+        functools.partial(jax_sample.sample, top_p=0.9),
+        np.uint32([1, 2]),
+        normal(8, 301),
+    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), ("data",))
+    sharded = jax.device_put(logits, NamedSharding(mesh, P("data")))
+    assert_same(jax.jit(export(draw, ("cpu",), rows=8).call)(words, sharded), draw(words, logits))
+
+
+LOAD_AND_RUN = """
+import sys, jax, numpy as np
+import jax_sample
+exported = jax.export.deserialize(bytearray(sys.stdin.buffer.read()))
+print(*exported.call(np.uint32([1, 2]), np.sin(np.arange(903, dtype=np.float32)).reshape(3, 301)))
+"""
+
+
+def test_in_another_process():
+    draw = functools.partial(jax_sample.sample, top_k=9)
+    program = bytes(export(draw, None).serialize())
+    output = subprocess.run(
+        [sys.executable, "-c", LOAD_AND_RUN], input=program, capture_output=True, check=True
+    )
+    logits = np.sin(np.arange(903, dtype=np.float32)).reshape(3, 301)
+    assert_same(np.int32(output.stdout.split()), draw(np.uint32([1, 2]), logits))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items():
+        with (
+            contextlib.suppress(FileExistsError),
+            (STORED / _native.TARGETS[name]).open("xb") as file,
+        ):
+            file.write(
+                export(
+                    functools.partial(every_function, implementation=name), platforms
+                ).serialize()
+            )

@@ -1,0 +1,87 @@
+"""What needs a process of its own: installing, distributed JAX, and the self-check."""
+
+import os
+import socket
+import subprocess
+import sys
+
+CLEAN = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+
+
+def start(*arguments, folder, **environment):
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=CLEAN | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=120)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def test_the_self_check(tmp_path):
+    output = finish(start("-m", "jax_sample", folder=tmp_path))
+    for expected in ("jaxlib", "cpu:0", "fused: ok", "xla: ok"):
+        assert expected in output
+
+
+OLD_JAXLIB = """
+import jax, jaxlib.version
+jaxlib.version.__version__ = "0.9.12"
+try:
+    import jax_sample
+except ImportError as error:
+    print(error)
+print("sum", jax.numpy.arange(4).sum())
+"""
+
+
+def test_an_old_jaxlib_is_refused_and_jax_still_works(tmp_path):
+    output = finish(start("-c", OLD_JAXLIB, folder=tmp_path, JAX_PLATFORMS="cpu"))
+    assert "needs jaxlib 0.10.2 or later, and found 0.9.12" in output
+    assert "sum 6" in output
+
+
+ONE_OF_TWO = """
+import functools, sys
+import jax, numpy as np
+from jax.sharding import NamedSharding, PartitionSpec as P
+import jax_sample
+
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+logits = np.random.default_rng(0).normal(size=(8, 1000)).astype(np.float32)
+draw = functools.partial(jax_sample.sample, np.uint32([0, 7]), top_p=0.9)
+expected = np.array(draw(logits))
+
+def spread(*spec):
+    return jax.make_array_from_callback(logits.shape, NamedSharding(mesh, P(*spec)), logits.__getitem__)
+
+split = jax.shard_map(functools.partial(draw, vocab_axis="x"), mesh=mesh, in_specs=P(None, "x"), out_specs=P())
+for tokens in (jax.jit(draw)(spread("x")), jax.jit(split)(spread(None, "x"))):
+    for shard in tokens.addressable_shards:
+        np.testing.assert_array_equal(shard.data, expected[shard.index])
+print("agreed on", jax.device_count(), "devices")
+"""
+
+
+def test_two_processes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = {"folder": tmp_path, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    processes = [start("-c", ONE_OF_TWO, address, rank, **options) for rank in "01"]
+    try:
+        for process in processes:
+            assert "agreed on 4 devices" in finish(process)
+    finally:
+        for process in processes:
+            process.kill()

@@ -1,0 +1,171 @@
+// The blocks of one row. On a card without clusters that is one block, and this adds nothing to it.
+//
+// Blocks talk by asynchronous stores into each other's shared memory, which a barrier there counts
+// by the byte. A cluster-wide barrier would also flush writes and empty L1, at several times the
+// cost.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cuda/ptx>
+
+#include "cuda/team.cuh"
+
+namespace jax_sample::cuda {
+
+struct ClusterInbox {
+  Mailbox mailbox;
+  uint64_t barriers[2];
+};
+
+#if __CUDA_ARCH__ >= 900
+
+class ClusterLink {
+ public:
+  static JAX_SAMPLE_INLINE uint32_t number() { return blockIdx.x; }
+  static JAX_SAMPLE_INLINE uint32_t blocks() { return gridDim.y; }
+  static JAX_SAMPLE_INLINE uint32_t block_rank() { return blockIdx.y; }
+
+  template <class T>
+  static JAX_SAMPLE_INLINE T* in_block(uint32_t rank, T* shared) {
+    return cooperative_groups::this_cluster().map_shared_rank(shared, rank);
+  }
+
+  // After this, what every block wrote to its own shared memory can be read by the others.
+  static JAX_SAMPLE_INLINE void publish() {
+    namespace ptx = ::cuda::ptx;
+    ptx::fence_sync_restrict(ptx::sem_release, ptx::space_shared, ptx::scope_cluster);
+    __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();
+  }
+
+  static JAX_SAMPLE_INLINE void start(ClusterInbox& inbox) {
+    namespace ptx = ::cuda::ptx;
+    if (threadIdx.x < 2) ptx::mbarrier_init(inbox.barriers + threadIdx.x, 1);
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    __cluster_barrier_arrive_relaxed();
+  }
+
+  static JAX_SAMPLE_INLINE void await_start() { __cluster_barrier_wait(); }
+
+  template <class T>
+  static JAX_SAMPLE_INLINE void send(uint32_t rank, T* place, T value, uint64_t* barrier) {
+    using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    struct Words {
+      Word of[sizeof(T) / sizeof(Word)];
+    };
+    const Words words = bit_cast<Words>(value);
+#pragma unroll
+    for (int at = 0; at < sizeof(T) / sizeof(Word); ++at) {
+      ::cuda::ptx::st_async(in_block(rank, reinterpret_cast<Word*>(place) + at), words.of[at],
+                            in_block(rank, barrier));
+    }
+  }
+
+  static JAX_SAMPLE_INLINE void receive(uint32_t bytes, uint64_t* barrier, uint32_t phase) {
+    namespace ptx = ::cuda::ptx;
+    if (threadIdx.x == 0) {
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
+                                     bytes);
+    }
+    while (!ptx::mbarrier_try_wait_parity(barrier, phase)) {
+    }
+    __syncwarp();
+  }
+};
+
+#else
+
+// With one block a row, none of the exchanges is ever reached.
+struct ClusterLink {
+  static JAX_SAMPLE_INLINE uint32_t number() { return blockIdx.x; }
+  static JAX_SAMPLE_INLINE uint32_t blocks() { return 1; }
+  static JAX_SAMPLE_INLINE uint32_t block_rank() { return 0; }
+
+  template <class T>
+  static JAX_SAMPLE_INLINE T* in_block(uint32_t, T* shared) {
+    return shared;
+  }
+
+  static JAX_SAMPLE_INLINE void publish() {}
+  static JAX_SAMPLE_INLINE void start(ClusterInbox&) {}
+  static JAX_SAMPLE_INLINE void await_start() {}
+  template <class T>
+  static JAX_SAMPLE_INLINE void send(uint32_t, T*, T, uint64_t*) {}
+  static JAX_SAMPLE_INLINE void receive(uint32_t, uint64_t*, uint32_t) {}
+};
+
+#endif
+
+class Cluster : public ClusterLink {
+ public:
+  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterInbox& inbox) : block_(block), inbox_(inbox) {
+    if (is_shared()) start(inbox);
+  }
+
+  static JAX_SAMPLE_INLINE bool is_shared() { return blocks() > 1; }
+
+  // Eight lanes load one cache line. Lines are dealt to all the cluster's warps in turn, so that
+  // they share the start of a row, where the likely tokens crowd.
+  static JAX_SAMPLE_INLINE uint32_t lane() {
+    const uint32_t warp = threadIdx.x / kWarp * blocks() + block_rank();
+    return warp_lane() / 8 * (lanes() / 4) + warp * 8 + threadIdx.x % 8;
+  }
+  static JAX_SAMPLE_INLINE uint32_t lanes() { return blocks() * blockDim.x; }
+
+  // Must come before the first exchange: a block's shared memory exists only once it has started.
+  JAX_SAMPLE_INLINE void join() const {
+    if (is_shared()) await_start();
+  }
+
+  template <class Op, class T>
+  JAX_SAMPLE_INLINE T reduce(T value) {
+    value = block_.reduce<Op>(value);
+    return is_shared() ? warp_reduce<Op>(exchange(value, Op::template identity<T>())) : value;
+  }
+
+  // Joins the first `count` of every block's `items` in every block's `joined`, if they fit there.
+  // Returns their number. The block must have passed a barrier since `items` was written.
+  template <class T>
+  JAX_SAMPLE_INLINE uint32_t concatenate(const T* items, uint32_t count, T* joined,
+                                         uint32_t capacity) {
+    const uint32_t counts = exchange(count, 0u), total = warp_reduce<Sum>(counts);
+    if (total > capacity) return total;
+    T* place = joined + warp_reduce<Sum>(warp_lane() < block_rank() ? counts : 0);
+    __syncthreads();
+    const uint32_t rank = threadIdx.x & (blocks() - 1), block_bits = 31 - __clz(blocks());
+    for (uint32_t at = threadIdx.x >> block_bits; at < count; at += blockDim.x >> block_bits) {
+      send(rank, place + at, items[at], barrier());
+    }
+    // Even a block with no items reports, or another could run two turns ahead of it.
+    post(0u, total * sizeof(T));
+    __syncthreads();  // `items` is free again
+    return total;
+  }
+
+ private:
+  JAX_SAMPLE_INLINE uint64_t* barrier() const { return inbox_.barriers + (turn_ & 1); }
+
+  // Sends `value` to every block, and waits for all of theirs and for `more_bytes` sent besides.
+  template <class T>
+  JAX_SAMPLE_INLINE const T* post(T value, uint32_t more_bytes) {
+    T* values = inbox_.mailbox.bank<T>(turn_);
+    if (threadIdx.x < blocks()) send(threadIdx.x, values + block_rank(), value, barrier());
+    receive(blocks() * sizeof(T) + more_bytes, barrier(), turn_ >> 1 & 1);
+    ++turn_;
+    return values;
+  }
+
+  // Lane i of every warp gets block i's value. A block barrier must lie between two exchanges.
+  template <class T>
+  JAX_SAMPLE_INLINE T exchange(T value, T absent) {
+    const T* values = post(value, 0);
+    return warp_lane() < blocks() ? values[warp_lane()] : absent;
+  }
+
+  Block& block_;
+  ClusterInbox& inbox_;
+  uint32_t turn_ = 0;
+};
+
+}  // namespace jax_sample::cuda
