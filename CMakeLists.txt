@@ -3,7 +3,7 @@ project(jax_sample LANGUAGES CXX)
 
 set(JAX_SAMPLE_CUDA AUTO CACHE STRING
     "Build the CUDA module: AUTO (if there is an nvcc), ON, OFF, or WHEELS (with NVIDIA's compiler wheels)")
-option(JAX_SAMPLE_NATIVE_TESTS "Build the test programs in tests/native" OFF)
+option(JAX_SAMPLE_NATIVE_TESTS "Build the programs in tests/native in place of the modules" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,8 +13,11 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 include_directories(xla_ffi)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(Threads REQUIRED)
+
+if(NOT JAX_SAMPLE_NATIVE_TESTS)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+endif()
 
 function(find_python_package name variable)
   execute_process(
@@ -23,20 +26,7 @@ function(find_python_package name variable)
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()
 
-find_python_package(jaxlib jaxlib_folder)
-find_python_package(nanobind nanobind_folder)
-find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
-
-add_library(binding STATIC xla_ffi/binding/decode.cc)
-target_include_directories(binding SYSTEM PUBLIC "${jaxlib_folder}/include")
-
-function(add_module name source kernels)
-  nanobind_add_module(${name} STABLE_ABI NOMINSIZE ${source})
-  target_link_libraries(${name} PRIVATE binding ${kernels})
-  install(TARGETS ${name} LIBRARY DESTINATION jax_sample)
-endfunction()
-
-# The CPU module. With no contraction into fused multiply-adds, all instruction sets round alike.
+# The CPU kernels. With no contraction into fused multiply-adds, all instruction sets round alike.
 add_library(cpu_kernels STATIC xla_ffi/cpu/sampler.cc xla_ffi/cpu/instruction_sets.cc)
 target_compile_options(cpu_kernels PRIVATE -ffp-contract=off -Wall)
 target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
@@ -53,9 +43,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_loops(avx2_loops -mavx2 -mf16c)
   add_loops(avx512_loops -mavx512bw -mavx512dq -mavx512vl)
 endif()
-add_module(_cpu xla_ffi/binding/cpu_module.cc cpu_kernels)
 
-# The CUDA module.
+# The CUDA kernels.
 if(JAX_SAMPLE_CUDA STREQUAL "WHEELS")
   find_python_package(nvidia.cu13 CUDAToolkit_ROOT)
   set(CMAKE_CUDA_COMPILER "${CUDAToolkit_ROOT}/bin/nvcc")
@@ -80,9 +69,25 @@ if(JAX_SAMPLE_CUDA)
     target_compile_definitions(${name} PRIVATE JAX_SAMPLE_LOGIT=${logit})
     target_sources(cuda_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
   endforeach()
-  add_module(_cuda xla_ffi/binding/cuda_module.cc cuda_kernels)
 endif()
 
 if(JAX_SAMPLE_NATIVE_TESTS)
   add_subdirectory(tests/native)
+  return()
 endif()
+
+# The Python modules, which alone know XLA.
+find_python_package(jaxlib jaxlib_folder)
+find_python_package(nanobind nanobind_folder)
+find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
+
+add_library(binding STATIC xla_ffi/binding/decode.cc)
+target_include_directories(binding SYSTEM PUBLIC "${jaxlib_folder}/include")
+
+foreach(platform cpu cuda)
+  if(TARGET ${platform}_kernels)
+    nanobind_add_module(_${platform} STABLE_ABI NOMINSIZE xla_ffi/binding/${platform}_module.cc)
+    target_link_libraries(_${platform} PRIVATE binding ${platform}_kernels)
+    install(TARGETS _${platform} LIBRARY DESTINATION jax_sample)
+  endif()
+endforeach()

@@ -51,8 +51,7 @@ def test_a_scan_with_and_without_command_buffers(native, top_k, tmp_path):
         tokens = [
             np.array(program(normal(4, 50257, seed=seed), keys(0, 200))) for seed in (0, 1, 0)
         ]
-        (dump,) = (tmp_path / name).glob("*thunk_sequence_after_thunk_passes*")
-        return tokens, dump.read_text()
+        return tokens, max((tmp_path / name).glob("*thunk_sequence*")).read_text()  # the last dump
 
     captured, with_graph = run("on", xla_gpu_graph_min_graph_size=1)
     direct, without_graph = run("off", xla_gpu_enable_command_buffer="")
@@ -75,8 +74,7 @@ def test_device_memory_is_the_same_after_10000_calls(native):
     draw = jax.jit(functools.partial(sample, top_k=50, implementation=native))
 
     def in_use_after(calls):
-        for _ in range(calls):
-            draw(words, logits).block_until_ready()
+        jax.block_until_ready([draw(words, logits) for _ in range(calls)])
         gc.collect()
         return jax.devices()[0].memory_stats()["bytes_in_use"]
 

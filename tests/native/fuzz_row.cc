@@ -47,7 +47,8 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
   }
   if (input.ConsumeBool()) {
     p.mask_words = input.ConsumeIntegralInRange(0, p.vocab / 32 + 2);
-    p.bitmask = {memory.copy(std::vector<uint32_t>(p.mask_words, input.ConsumeIntegral<uint32_t>()))};
+    p.bitmask = {
+        memory.copy(std::vector<uint32_t>(p.mask_words, input.ConsumeIntegral<uint32_t>()))};
   }
   const auto& sets = cpu::instruction_sets();
   const cpu::Loops& loops = *sets[input.ConsumeIntegralInRange<size_t>(0, sets.size() - 1)].loops;
@@ -66,7 +67,9 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
   std::vector<int32_t> order(p.vocab);
   bool has_nan = false;
   for (int32_t at = 0; at < p.vocab; ++at) order[at] = at, has_nan |= std::isnan(row.at(at));
-  if (!has_nan) std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return row.at(a) > row.at(b); });
+  if (!has_nan)
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int32_t a, int32_t b) { return row.at(a) > row.at(b); });
   if (has_nan || !is_valid(settings, row.at(order[0]))) return REQUIRE(token == -1);
 
   const int32_t position = std::find(order.begin(), order.end(), token) - order.begin();

@@ -130,16 +130,17 @@ int main(int argc, char** argv) {
   using namespace jax_sample;
   using namespace jax_sample::test;
   const bool small = argc > 1 && std::string_view(argv[1]) == "--small";
-  std::vector<int32_t> vocabs = {1, 33, 4099};
+  std::vector<int32_t> vocabs = {1, 33, 1031};
   std::vector<cuda::LaunchOverrides> shapes = {{}, {128, 1}, {128, 4}};
   if (!small) {
-    vocabs.insert(vocabs.end(), {7, 1024, 50257, 150001});
+    vocabs.insert(vocabs.end(), {7, 1024, 4099, 50257, 150001});
     shapes.insert(shapes.end(), {{256, 8}, {512, 1}, {512, 2}, {512, 8}});
   }
   Checks checks;
   uint32_t seed = 0;
   for_each_kernel([&](LogitType type, Task task) {
     for (const int32_t vocab : vocabs) {
+      fprintf(stderr, ".");
       Job job(type, task, small ? 10 : vocab > 10000 ? 60 : 400, vocab, ++seed);
       test_agreement(checks, job, shapes);
       if (vocab < 100 || !small) test_greedy_path(checks, job);

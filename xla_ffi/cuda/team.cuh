@@ -14,6 +14,7 @@ constexpr uint32_t kMaxBlockThreads = 1024;
 JAX_SAMPLE_INLINE uint32_t warp_lane() { return threadIdx.x % kWarp; }
 
 // Every lane gets the result. Hardware reduces 32-bit words, so wider values go piece by piece.
+// Never make a call the whole body of a condition: ptxas 13.0 can give it a stale predicate.
 template <class Op, class T>
 JAX_SAMPLE_INLINE T warp_reduce(T value) {
   if constexpr (std::is_same_v<T, uint32_t>) {

@@ -13,8 +13,8 @@ constexpr float kEdgeMargin = 1e-5f;
 // A value that at least `count` tokens reach, because that many threads' maxima do. They are binned
 // by the bits of their distance from the row's maximum, which suits logits of any scale.
 template <class Value>
-JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Value thread_max, Value max,
-                                          int32_t count) {
+JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Cluster& cluster, Value thread_max,
+                                          Value max, int32_t count) {
   using Bins = Histogram<RankOf<Value>>;
   constexpr int kOctaveBits = 4, kNearest = (127 - 8) << 23;  // 16 octaves, from 2^-8
   const int shift = 23 + kOctaveBits - Bins::bin_bits();
@@ -23,7 +23,8 @@ JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Value thread_max, Value 
   Bins histogram;
   const float distance = thread_max == max ? 0 : float(max - thread_max);
   histogram.count(lesser<uint32_t>(greater(__float_as_int(distance) - kNearest, 0) >> shift, last));
-  const uint32_t running = block.running_sum(histogram.template total<uint32_t>()).through_mine;
+  const uint32_t running =
+      block.running_sum(histogram.template total<uint32_t>(cluster)).through_mine;
   const uint32_t bin = block.count(running < count);
   if (bin >= last) return -kInfinity;
   return max - __int_as_float(kNearest + ((bin + 1) << shift)) * (1 + kEdgeMargin);
@@ -32,8 +33,9 @@ JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Value thread_max, Value 
 // Brackets top-p's cut from counts alone: a bin's tokens weigh between what its two edges do.
 // A token with weight B before it and R from it on is kept if (1 - share) * B < share * R.
 template <class Logit>
-JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, const Reader<Logit>& reader,
-                                                     float share, const Scale<float>& scale) {
+JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& cluster,
+                                                     const Reader<Logit>& reader, float share,
+                                                     const Scale<float>& scale) {
   using Bins = Histogram<RankOf<float>>;
   // Tokens past the last bin are not counted. Together they weigh under this much of 1 - share.
   constexpr float kUncounted = 0.1f;
@@ -49,7 +51,7 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, const Reader<
     histogram.count(__float_as_uint(fminf(number, 0x1p23f + Bins::bins())) -
                     __float_as_uint(0x1p23f));
   });
-  const uint32_t count = histogram.template total<uint32_t>();
+  const uint32_t count = histogram.template total<uint32_t>(cluster);
 
   // `heaviest` is above, and `lightness` times it below, the weight of every token of this bin.
   const float heaviest = __expf(-bin_depth * threadIdx.x) * 1.0005f;

@@ -31,14 +31,6 @@ class ClusterLink {
     return cooperative_groups::this_cluster().map_shared_rank(shared, rank);
   }
 
-  // After this, what every block wrote to its own shared memory can be read by the others.
-  static JAX_SAMPLE_INLINE void publish() {
-    namespace ptx = ::cuda::ptx;
-    ptx::fence_sync_restrict(ptx::sem_release, ptx::space_shared, ptx::scope_cluster);
-    __cluster_barrier_arrive_relaxed();
-    __cluster_barrier_wait();
-  }
-
   static JAX_SAMPLE_INLINE void start(ClusterInbox& inbox) {
     namespace ptx = ::cuda::ptx;
     if (threadIdx.x < 2) ptx::mbarrier_init(inbox.barriers + threadIdx.x, 1);
@@ -82,12 +74,6 @@ struct ClusterLink {
   static JAX_SAMPLE_INLINE uint32_t blocks() { return 1; }
   static JAX_SAMPLE_INLINE uint32_t block_rank() { return 0; }
 
-  template <class T>
-  static JAX_SAMPLE_INLINE T* in_block(uint32_t, T* shared) {
-    return shared;
-  }
-
-  static JAX_SAMPLE_INLINE void publish() {}
   static JAX_SAMPLE_INLINE void start(ClusterInbox&) {}
   static JAX_SAMPLE_INLINE void await_start() {}
   template <class T>
@@ -143,7 +129,32 @@ class Cluster : public ClusterLink {
     return total;
   }
 
+  // The sum of `value` over the threads of this number in all blocks. Each block adds up one slice
+  // of the threads for all the others. `sums` may be where the values were read from.
+  template <class T>
+  JAX_SAMPLE_INLINE T sum_across_blocks(T value, T* parts, T* sums) {
+    const uint32_t slice_bits = __clz(blocks()) - __clz(blockDim.x);
+    const uint32_t other = threadIdx.x >> slice_bits,
+                   in_slice = threadIdx.x - (other << slice_bits);
+    const uint32_t place = (block_rank() << slice_bits) + in_slice;
+    send(other, parts + place, value, barrier());
+    await(blockDim.x * sizeof(T));
+    T sum = 0;
+#pragma unroll 4
+    for (uint32_t block = 0; block < blocks(); ++block)
+      sum += parts[(block << slice_bits) + in_slice];
+    __syncthreads();
+    send(other, sums + place, sum, barrier());
+    await(blockDim.x * sizeof(T));
+    return sums[threadIdx.x];
+  }
+
  private:
+  JAX_SAMPLE_INLINE void await(uint32_t bytes) {
+    receive(bytes, barrier(), turn_ >> 1 & 1);
+    ++turn_;
+  }
+
   JAX_SAMPLE_INLINE uint64_t* barrier() const { return inbox_.barriers + (turn_ & 1); }
 
   // Sends `value` to every block, and waits for all of theirs and for `more_bytes` sent besides.
@@ -151,8 +162,7 @@ class Cluster : public ClusterLink {
   JAX_SAMPLE_INLINE const T* post(T value, uint32_t more_bytes) {
     T* values = inbox_.mailbox.bank<T>(turn_);
     if (threadIdx.x < blocks()) send(threadIdx.x, values + block_rank(), value, barrier());
-    receive(blocks() * sizeof(T) + more_bytes, barrier(), turn_ >> 1 & 1);
-    ++turn_;
+    await(blocks() * sizeof(T) + more_bytes);
     return values;
   }
 

@@ -7,8 +7,6 @@
 
 namespace jax_sample::cuda {
 
-// Blocks read each other's bins with no barrier after. So the cluster must exchange before the next
-// histogram and before it exits, as it does in the gather, tally or draw that every use leads to.
 template <class Rank>
 class Histogram {
  public:
@@ -32,18 +30,14 @@ class Histogram {
 
   // This thread's bin, over the cluster. T is uint32_t after `count`, and Weight after `add`.
   template <class T>
-  JAX_SAMPLE_INLINE T total() const {
-    const auto read = [](const uint32_t* bin) -> T {
-      return sizeof(T) == 8 ? bin[0] + (Weight(bin[bins()]) << 32) : bin[0];
-    };
-    if (!Cluster::is_shared()) return __syncthreads(), read(lower() + threadIdx.x);
-    Cluster::publish();
-    T total = 0;
-#pragma unroll 8
-    for (uint32_t block = 0; block < Cluster::blocks(); ++block) {
-      total += read(Cluster::in_block(block, lower() + threadIdx.x));
-    }
-    return total;
+  JAX_SAMPLE_INLINE T total(Cluster& cluster) const {
+    __syncthreads();
+    const T own = sizeof(T) == 8 ? lower()[threadIdx.x] + (Weight(upper()[threadIdx.x]) << 32)
+                                 : lower()[threadIdx.x];
+    if (!Cluster::is_shared()) return own;
+    if (sizeof(T) == 8) __syncthreads();  // a sum will land on the bins of two other threads
+    return cluster.sum_across_blocks(own, shared_array<T>(SharedLayout<Rank>::kBinParts),
+                                     reinterpret_cast<T*>(lower()));
   }
 
  private:

@@ -50,11 +50,11 @@ class Passes {
   }
 
   JAX_SAMPLE_INLINE Value bound_for_count(Value max, int32_t count) {
-    return bound_from_maxima(block_, thread_max_, max, count);
+    return bound_from_maxima(block_, cluster_, thread_max_, max, count);
   }
 
   JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale) {
-    return bracket_from_counts(block_, reader_, share, scale);
+    return bracket_from_counts(block_, cluster_, reader_, share, scale);
   }
 
   JAX_SAMPLE_INLINE Gathered<Value> gather(Window<Value> window) {
@@ -114,7 +114,7 @@ class Passes {
       const uint32_t bin = uint32_t((window.highest - rank) >> shift);
       measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
     });
-    const Weight mine = histogram.template total<Weight>();
+    const Weight mine = histogram.template total<Weight>(cluster_);
     const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
     const bool passed = block_.running_sum(mine).through_mine < target && threadIdx.x < last;
     return {block_.count(passed), block_.reduce<Sum>(passed ? mine : 0)};

@@ -17,15 +17,16 @@ class WarpQueue {
 
   JAX_SAMPLE_INLINE uint32_t size() const { return size_; }
 
-  // Adds token_of(i) for each set bit i of each lane's `marks`; `total` is their number.
+  // Adds token_of(i) for each set bit i of each lane's `marks`.
   template <class TokenOf>
-  JAX_SAMPLE_INLINE void add(uint32_t marks, uint32_t total, TokenOf token_of) {
-    uint32_t* end = tokens_ + size_ + warp_inclusive_sum(uint32_t(__popc(marks)));
+  JAX_SAMPLE_INLINE void add(uint32_t marks, TokenOf token_of) {
+    const uint32_t through_mine = size_ + warp_inclusive_sum(uint32_t(__popc(marks)));
+    size_ = warp_reduce<Max>(through_mine);
+    uint32_t* end = tokens_ + through_mine;
     for (uint32_t mark; marks; marks ^= 1u << mark) {
       mark = 31 - __clz(marks);
       *--end = token_of(mark);
     }
-    size_ += total;
   }
 
   // Calls visit(token, is_queued) on whole warps, at least once and until fewer tokens are left.

@@ -83,15 +83,11 @@ class Reader {
     uint32_t marks = has_edge(), first = edge_token();
     while (true) {
       while (queue.size() < kWarp) {
-        uint32_t total = warp_reduce<Sum>(uint32_t(__popc(marks)));
-        if (total) {
-          uint32_t taken = marks;
-          if (total > WarpQueue::kMostAtOnce)
-            total = warp_reduce<Sum>(uint32_t(__popc(taken &= 0xffff)));
+        if (const uint32_t total = warp_reduce<Sum>(uint32_t(__popc(marks)))) {
+          const uint32_t taken = total > WarpQueue::kMostAtOnce ? marks & 0xffff : marks;
           marks ^= taken;
           const uint32_t gap = (Cluster::lanes() - 1) * kTokens;
-          queue.add(taken, total,
-                    [&](uint32_t mark) { return first + mark + mark / kTokens * gap; });
+          queue.add(taken, [&](uint32_t mark) { return first + mark + mark / kTokens * gap; });
           continue;
         }
         if (!__any_sync(kAllLanes, sections)) break;

@@ -17,7 +17,8 @@ struct SharedLayout {
   static constexpr uint32_t kList = 0;
   static constexpr uint32_t kUnsorted = kList + sizeof(Rank);
   static constexpr uint32_t kBins = kUnsorted + sizeof(Rank);
-  static constexpr uint32_t kSectionMaxima = kBins + 2 * sizeof(uint32_t);
+  static constexpr uint32_t kBinParts = kBins + sizeof(uint64_t);
+  static constexpr uint32_t kSectionMaxima = kBinParts + sizeof(uint64_t);
   static constexpr uint32_t kQueues = kSectionMaxima + kSectionsPerThread * sizeof(uint16_t);
   static constexpr uint32_t kBytesPerThread = kQueues + kQueuedPerThread * sizeof(uint32_t);
 };
