@@ -162,7 +162,7 @@ def check_logprobs(result, rows, counts, kind):
 
 
 def check_everything(logits, filters, implementation, words, mode=None, kind="filtered", top_n=3):
-    """`filter_logits`, `sample` and `sample_with_logprobs` on `[B, V]` logits, against the oracle."""
+    """`filter_logits`, `sample` and `sample_with_logprobs` on `[B, V]`, against the oracle."""
     rows = oracle.rows(logits, **filters)
     options = {**traced(filters), "implementation": implementation}
     counts = check_filtered(jax_sample.filter_logits(logits, **options), rows)

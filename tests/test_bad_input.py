@@ -23,13 +23,38 @@ GOOD = {
 
 BAD = {
     "sample": {
-        "logits": [LOGITS.astype(np.int32), np.zeros((), np.float32), np.zeros((2, 0), np.float32), [1.0], None],
+        "logits": [
+            LOGITS.astype(np.int32),
+            np.zeros((), np.float32),
+            np.zeros((2, 0), np.float32),
+            [1.0],
+            None,
+        ],
         "key": [0, np.zeros(2, np.int32), np.zeros(3, np.uint32), np.zeros((2, 2), np.uint32)],
-        "temperature": [-1, -1e-60, np.nan, None, "hot", 1j, True, np.ones(2), np.ones(3), np.ones((2, 2)), np.array([[1], [-1]])],
+        "temperature": [
+            -1,
+            -1e-60,
+            np.nan,
+            None,
+            "hot",
+            1j,
+            True,
+            np.ones(2),
+            np.ones(3),
+            np.ones((2, 2)),
+            np.array([[1], [-1]]),
+        ],
         "top_k": [2.0, 2.5, True, "5", np.ones(3, int)],
         "top_p": [-0.1, np.nan],
         "min_p": [-0.1, 1.1, np.nan],
-        "bitmask": [np.zeros(2, np.uint32), np.zeros(40, bool), np.zeros((3, 2), np.int32), np.zeros((2, 2, 2), np.int32), np.zeros((), np.int32), 5],
+        "bitmask": [
+            np.zeros(2, np.uint32),
+            np.zeros(40, bool),
+            np.zeros((3, 2), np.int32),
+            np.zeros((2, 2, 2), np.int32),
+            np.zeros((), np.int32),
+            5,
+        ],
         "temperature_last": ["yes", None],
         "shape": [5, (5,), (3, 2), (-1, 2, 3), (1.5, 2, 3), (2**31, 2, 3)],
         "mode": ["highest", "LOW", 1],
@@ -38,7 +63,10 @@ BAD = {
     },
     "sample_with_logprobs": {"kind": ["processed", None], "top_n": [-1, 41, 1.0, True]},
     "log_prob": {"kind": ["logits"], "tokens": [TOKENS.astype(np.float32), TOKENS[0], TOKENS.T, 3]},
-    "random_sample": {"random_val": [-0.1, 1.5, np.nan, None, np.zeros(2)], "index_dtype": [np.float32, bool, "word"]},
+    "random_sample": {
+        "random_val": [-0.1, 1.5, np.nan, None, np.zeros(2)],
+        "index_dtype": [np.float32, bool, "word"],
+    },
     "apply_penalties": {
         "output_counts": [LOGITS, TOKENS, np.zeros((3, 40), int), None],
         "prompt_mask": [np.zeros(40, int), np.zeros(39, bool)],
@@ -53,8 +81,12 @@ BAD = {
         "temperature": [np.ones((2, 3))],
         "bitmask": [np.zeros((2, 2), np.int32), np.zeros((2, 2, 2), np.int32)],
     },
-    "workspace_size": {"shape": [(), (2, 0), 5], "dtype": [np.int8, "word"], "implementation": ["sort"]},
-}  # fmt: skip
+    "workspace_size": {
+        "shape": [(), (2, 0), 5],
+        "dtype": [np.int8, "word"],
+        "implementation": ["sort"],
+    },
+}
 
 
 @pytest.mark.parametrize(

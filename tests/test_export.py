@@ -87,11 +87,15 @@ def test_a_symbolic_batch_for_three_platforms():
 
 
 def test_tpu_gets_plain_jax_and_no_sort():
-    top_p_alone = functools.partial(jax_sample.sample, top_p=0.9)
-    for function in (every_function, top_p_alone, functools.partial(top_p_alone, top_k=200)):
-        text = export(function, ("tpu",), rows=4).mlir_module()
-        assert "@jax_sample_" not in text
-        assert "stablehlo.sort" not in text
+    assert "@jax_sample_" not in export(every_function, ("tpu",), rows=4).mlir_module()
+    for top_k in (None, 200, jnp.int32(200)):
+        draw = functools.partial(jax_sample.sample, top_k=top_k, top_p=0.9)
+        lowered = (
+            jax.jit(draw)
+            .trace(np.uint32([1, 2]), normal(4, 301))
+            .lower(lowering_platforms=("tpu",))
+        )
+        assert "stablehlo.sort" not in lowered.as_text()
 
 
 def test_a_symbolic_batch_in_plain_jax():

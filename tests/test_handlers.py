@@ -30,7 +30,10 @@ def call(native, operands=None, results=None, **attributes):
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        ({"operands": {"logits": LOGITS.astype(np.int32)}}, "S32.*float16, bfloat16, float32 and float64"),
+        (
+            {"operands": {"logits": LOGITS.astype(np.int32)}},
+            "S32.*float16, bfloat16, float32 and float64",
+        ),
         ({"operands": {"logits": None}}, "no logits"),
         ({"operands": {"logits": LOGITS[:2]}}, r"logits has shape \[2, 100\].*batch \[3\]"),
         ({"operands": {"logits": LOGITS[0]}}, "logits has shape"),
@@ -45,11 +48,19 @@ def call(native, operands=None, results=None, **attributes):
         ({"results": {"token": shaped(3, dtype=jnp.int8)}}, "token is S8"),
         ({"results": {"num_kept": shaped(2)}}, "num_kept has shape"),
         ({"results": {"top_tokens": shaped(3, 2)}}, "must be equal"),
-        ({"results": {"top_tokens": shaped(3, 101), "top_logprobs": shaped(3, 101, dtype=jnp.float32)}}, "at most 100"),
+        (
+            {
+                "results": {
+                    "top_tokens": shaped(3, 101),
+                    "top_logprobs": shaped(3, 101, dtype=jnp.float32),
+                }
+            },
+            "at most 100",
+        ),
         ({"kind": "other"}, "kind is 'other'"),
         ({"high_noise": np.float32(1)}, "high_noise has the wrong type"),
     ],
-)  # fmt: skip
+)
 def test_a_wrong_call_is_an_error_and_the_next_one_works(native, wrong, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         call(native, **wrong)

@@ -23,20 +23,30 @@ CASES = {
     "+inf under top-k": ([2, INF, 5], {"top_k": 2}, [0, 1, 0]),
     "+inf twice": ([INF, 9, INF], {"temperature": INF}, [1, 0, 1]),
     "infinite temperature": ([-INF, 3, -1e9, 5], {"temperature": INF}, [0, 1, 1, 1]),
-    **{f"T = {t}": (np.float16([7, 12, 9, 1]), {"temperature": t}, [0, 1, 0, 0]) for t in (1e-4, 2e-38, 1e-40)},
-    **{f"p = {p}": (np.array([1, 3, 2], jnp.bfloat16), {"top_p": p}, [0, 1, 0]) for p in (0, 1e-9, 1e-3)},
+    **{
+        f"T = {t}": (np.float16([7, 12, 9, 1]), {"temperature": t}, [0, 1, 0, 0])
+        for t in (1e-4, 2e-38, 1e-40)
+    },
+    **{
+        f"p = {p}": (np.array([1, 3, 2], jnp.bfloat16), {"top_p": p}, [0, 1, 0])
+        for p in (0, 1e-9, 1e-3)
+    },
     "p = 1": (Q, {"top_p": 1}, np.exp(Q)),
     "weight exactly p": ([0, 0, 0, 0], {"top_p": 0.5}, [1, 1, 0, 0]),
     "top-k before top-p": (Q, {"top_k": 2, "top_p": 0.6}, [1, 0, 0, 0]),
     "temperature before top-p": (Q, {"temperature": 0.5, "top_p": 0.6}, [1, 0, 0, 0]),
-    "temperature last": (Q, {"temperature": 0.5, "top_p": 0.6, "temperature_last": True}, [0.45**2, 0.25**2, 0, 0]),
+    "temperature last": (
+        Q,
+        {"temperature": 0.5, "top_p": 0.6, "temperature_last": True},
+        [0.45**2, 0.25**2, 0, 0],
+    ),
     "top-p before min-p": (Q, {"top_p": 0.6, "min_p": 0.5}, [0.45, 0.25, 0, 0]),
     "min-p of 1": ([3, 1, 3], {"min_p": 1}, [1, 0, 1]),
     **{f"k = {k}": ([0, np.log(3)], {"top_k": k}, [1, 3]) for k in (0, -1, 9)},
     "ties at k = 1": ([3, 7, 7, 7], {"top_k": 1}, [0, 1, 0, 0]),
     "ties at k = 2": ([3, 7, 7, 7], {"top_k": 2}, [0, 1, 1, 0]),
     "-0 ties with 0": ([-1, -0.0, 0, -0.0], {"top_k": 1}, [0, 1, 0, 0]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -63,9 +63,11 @@ draw = functools.partial(jax_sample.sample, np.uint32([0, 7]), top_p=0.9)
 expected = np.array(draw(logits))
 
 def spread(*spec):
-    return jax.make_array_from_callback(logits.shape, NamedSharding(mesh, P(*spec)), logits.__getitem__)
+    sharding = NamedSharding(mesh, P(*spec))
+    return jax.make_array_from_callback(logits.shape, sharding, logits.__getitem__)
 
-split = jax.shard_map(functools.partial(draw, vocab_axis="x"), mesh=mesh, in_specs=P(None, "x"), out_specs=P())
+by_shard = functools.partial(draw, vocab_axis="x")
+split = jax.shard_map(by_shard, mesh=mesh, in_specs=P(None, "x"), out_specs=P())
 for tokens in (jax.jit(draw)(spread("x")), jax.jit(split)(spread(None, "x"))):
     for shard in tokens.addressable_shards:
         np.testing.assert_array_equal(shard.data, expected[shard.index])

@@ -129,8 +129,10 @@ def split_over_model(function, mesh, rows=None):
     specs = P(), P(rows, "model"), P(rows)
     return jax.shard_map(
         lambda words, logits, filters: function(words, logits, **filters, vocab_axis="model"),
-        mesh=mesh, in_specs=specs, out_specs=P(rows),
-    )  # fmt: skip
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=P(rows),
+    )
 
 
 @pytest.mark.parametrize(
@@ -175,8 +177,10 @@ def test_vocab_axis_beside_a_sharded_batch(implementation):
     draw = functools.partial(jax_sample.sample, top_p=0.9, implementation=implementation)
     mapped = jax.shard_map(
         jax.vmap(functools.partial(draw, vocab_axis="model", shape=(5,))),
-        mesh=make_mesh(data=2, model=4), in_specs=(P("data"), P("data", "model")), out_specs=P("data"),
-    )  # fmt: skip
+        mesh=make_mesh(data=2, model=4),
+        in_specs=(P("data"), P("data", "model")),
+        out_specs=P("data"),
+    )
     assert_same(jax.jit(mapped)(words, logits), np.array(draw(words, logits, shape=(5, 6))).T)
 
 

@@ -86,21 +86,33 @@ class Passes : public OneThread {
   // `window` must start at the row's first token.
   Tally tally(Window<Value> window, const Scale<Value>& scale) {
     Tally total = {};
-    if constexpr (Order<Value>::kWide) {
-      for_each_in(window,
-                  [&](Value logit, Rank) { total = total + Tally{scale.weight(logit), 1}; });
-    } else {
-      const float value = Order<float>::value(window.lowest);
-      const int64_t last = int64_t(kLastIndex) - uint32_t(window.lowest);
-      tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-        total = total + loops_.tally(tile, size, value, std::max<int64_t>(last - start, -1), scale);
-      });
-    }
+    const auto floor = Tiles<Logit>::floor_of(Order<Value>::value(window.lowest));
+    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+      const int32_t count = loops_.collect(tile, size, floor, offsets_);
+      if constexpr (!Order<Value>::kWide) {
+        if (count * kVectorAdvantage > size) {
+          const int64_t last = int64_t(kLastIndex) - uint32_t(window.lowest) - start;
+          total = total + loops_.tally(tile, size, Order<float>::value(window.lowest),
+                                       std::max<int64_t>(last, -1), scale);
+          return;
+        }
+      }
+      visit_collected(tile, start, count, window,
+                      [&](Value logit, Rank) { total = total + Tally{scale.weight(logit), 1}; });
+    });
     return total;
   }
 
   Tally tally_row(const Scale<Value>& scale) {
-    return tally({scale.finite_cut(), Order<Value>::at_most(scale.max)}, scale);
+    if constexpr (Order<Value>::kWide) {
+      return tally({scale.finite_cut(), Order<Value>::at_most(scale.max)}, scale);
+    } else {
+      Tally total = {};
+      tiles_.for_each([&](const Logit* tile, int32_t, int32_t size) {
+        total = total + loops_.tally(tile, size, -FLT_MAX, size, scale);
+      });
+      return total;
+    }
   }
 
   // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
@@ -130,18 +142,25 @@ class Passes : public OneThread {
 
  private:
   static constexpr int kListCapacity = 2048, kBinBits = 11;
+  // Weighing one token costs about as much as weighing this many in a vector loop.
+  static constexpr int kVectorAdvantage = 8;
 
   template <class Visit>
   void for_each_in(Window<Value> window, Visit visit) {
     const auto floor = Tiles<Logit>::floor_of(Order<Value>::value(window.lowest));
     tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      const int32_t count = loops_.collect(tile, size, floor, offsets_);
-      for (int32_t at = 0; at < count && offsets_[at] < logits_.size - start; ++at) {
-        const Value logit = widen(tile[offsets_[at]]);
-        const Rank rank = Order<Value>::rank(logit, start + offsets_[at]);
-        if (window.contains(rank)) visit(logit, rank);
-      }
+      visit_collected(tile, start, loops_.collect(tile, size, floor, offsets_), window, visit);
     });
+  }
+
+  template <class Visit>
+  void visit_collected(const Logit* tile, int32_t start, int32_t count, Window<Value> window,
+                       Visit visit) {
+    for (int32_t at = 0; at < count && offsets_[at] < logits_.size - start; ++at) {
+      const Value logit = widen(tile[offsets_[at]]);
+      const Rank rank = Order<Value>::rank(logit, start + offsets_[at]);
+      if (window.contains(rank)) visit(logit, rank);
+    }
   }
 
   const Logits<Logit> logits_;

@@ -79,7 +79,6 @@ class Passes {
   // Sorts by counting the tokens ahead of each, with as many lanes to a token as the block can
   // spare.
   JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
-    if (last_use && !writes_lists()) block_.shrink_to(0);
     const int helper_bits = lesser(bin_bits() - (32 - __clz(count - 1)), 5);
     const uint32_t helpers = 1 << helper_bits, item = threadIdx.x >> helper_bits;
     const Rank rank = item < count ? unsorted()[item] : 0;
@@ -95,7 +94,8 @@ class Passes {
     if (item < count && (threadIdx.x & (helpers - 1)) == 0) list()[ahead] = rank;
     __syncthreads();
 
-    if (last_use) block_.shrink_to(count);
+    // That frees the processor for other rows. A shared row has processors to spare.
+    if (last_use && !Cluster::is_shared()) block_.shrink_to(count);
     const bool listed = threadIdx.x < count;
     const Weight weight = listed ? scale.weight(Order<Value>::value(list()[threadIdx.x])) : 0;
     running_weights()[threadIdx.x] = block_.running_sum(weight).through_mine;
