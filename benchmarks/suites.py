@@ -30,11 +30,12 @@ class Cell:
         self.inputs = [_take(on_device, chosen) for chosen in workloads.rotation(len(real), rows)]
 
     def job(self, mode: str, by: str, function: Callable[..., Any], slow: bool = False) -> Job:
-        if jax.default_backend() == "gpu":
-            calls = 8 if slow or self.rows > 128 else 32
-        else:
-            calls = 16 if by in ("fused", "floor") else 2
-        return Job(self.labels | {"mode": mode, "by": by}, function, self.inputs, calls)
+        labels = self.labels | {"mode": mode, "by": by}
+        if jax.default_backend() != "gpu":
+            return Job(labels, function, self.inputs, calls=16 if by in ("fused", "floor") else 2)
+        if slow or self.rows > 128:
+            return Job(labels, function, self.inputs, calls=8, repeats=8 if self.rows <= 16 else 2)
+        return Job(labels, function, self.inputs, calls=32, repeats=8)
 
     def ours(self, mode: str, settings: dict[str, Any], by: str = "fused") -> Job:
         draw = functools.partial(jax_sample.sample, **settings, implementation=by)
@@ -152,7 +153,7 @@ def _speculation(cell: Cell) -> Iterator[Job]:
     }
     for by, verify in verifiers.items():
         job = cell.job("verify K=4", by, verify)
-        yield dataclasses.replace(job, inputs=given, calls=8 if by == "fused" else 2)
+        yield dataclasses.replace(job, inputs=given, calls=8 if by == "fused" else 2, repeats=1)
 
 
 def operator(models: Models) -> Iterator[Job]:

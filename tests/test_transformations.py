@@ -123,13 +123,15 @@ def test_inside_a_differentiated_function(implementation):
     assert_same(of_temperature, 0)
 
 
-def test_new_settings_compile_nothing(implementation):
-    logits, words = normal(3, 200), key(0)
-    sample(words, logits, temperature=0.5, top_k=40, top_p=0.5, implementation=implementation)
-    with jax.no_tracing():
-        tokens = sample(
-            words, logits, temperature=1e-9, top_k=50, top_p=0.7, implementation=implementation
-        )
+def test_new_settings_compile_nothing(implementation, caplog):
+    logits = normal(3, 203)
+    draw = functools.partial(sample, key(0), logits, implementation=implementation)
+    with jax.log_compiles():
+        draw(temperature=0.5, top_k=40, top_p=0.5)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        tokens = draw(temperature=1e-9, top_k=50, top_p=0.7)
+    assert "Compiling" not in caplog.text
     assert_same(tokens, logits.argmax(-1))
 
 

@@ -110,7 +110,8 @@ void forbid(const Logit* tile, int32_t size, const uint32_t* words, Logit* out) 
   for (int lane = 0; lane < kCount; ++lane) lane_bit[lane] = Integer(1u << lane);
   const V forbidden = V{} + Integer(kInfinityBits<Logit> | ~kMagnitudeBits<Logit>);
   for (uint32_t at = 0; at < uint32_t(size); at += kCount) {
-    const V allowed = lane_bit & Integer(words[at / 32] >> at % 32);
+    const Integer word = words[at / 32] >> at % 32;
+    const V allowed = lane_bit & word;
     store(out + at, allowed == 0 ? forbidden : load<V>(tile + at));
   }
 }
@@ -158,8 +159,8 @@ int32_t collect(const Logit* tile, int32_t size, Signed<Logit> floor, uint16_t* 
 #pragma GCC unroll 8
     for (int lane = 0; lane < kTileStep; lane += 8) {
       const uint8_t byte = reached >> lane;
-      store(offsets + count,
-            load<Vector<uint16_t, 8>>(kBitPositions.of[byte]) + uint16_t(at + lane));
+      const uint16_t first = at + lane;
+      store(offsets + count, load<Vector<uint16_t, 8>>(kBitPositions.of[byte]) + first);
       count += kBitPositions.count[byte];
     }
   }
@@ -191,7 +192,7 @@ int32_t screen(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t cou
                const Draw& shared, float score) {
   const Draw draw = shared;
   const uint64_t counter = draw.noise.first_counter + first;
-  store(offsets + count, Vector<uint16_t, kSpare>{});
+  memset(offsets + count, 0, kSpare * sizeof *offsets);
 
   // Three plain loops: each keeps its constants in registers, and its iterations overlap.
   Logit logits[kTile + kSpare];
