@@ -45,7 +45,7 @@ def main() -> int:
 
 
 def _cpu_devices() -> list[Any]:
-    allowed = jax.config.jax_platforms or "cpu"
+    allowed = jax.config.values["jax_platforms"] or "cpu"
     return jax.local_devices(backend="cpu") if "cpu" in allowed else []
 
 

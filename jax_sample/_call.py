@@ -91,8 +91,9 @@ class Call:
         self.operands["key"] = key
         self.options["noise_axes"] = tuple(axis for axis, size in enumerate(keys) if size == 1)
         if _checks.choice("mode", mode, (None, "low", "high")) is None:
-            mode = "high" if jax.config.jax_high_dynamic_range_gumbel else "low"
-        self.options["high_noise"] = mode == "high"
+            self.options["high_noise"] = jax.config.jax_high_dynamic_range_gumbel  # type: ignore
+        else:
+            self.options["high_noise"] = mode == "high"
 
     def repeat(self, name: str, shape: Shape) -> None:
         """Widens the batch to `shape`, whose extra axes use each row again."""

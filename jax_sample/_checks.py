@@ -1,7 +1,7 @@
 """Checks of single arguments. Each returns its argument in the form that the primitive takes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ LOGIT_DTYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.
 INT32_MAX = 2**31 - 1
 
 # What each float setting allows, in words and as a test. NaN fails every one.
-_RANGES = {
+_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("0 or more", lambda x: x >= 0),
     "top_p": ("0 or more", lambda x: x >= 0),
     "min_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),

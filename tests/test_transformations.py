@@ -162,3 +162,18 @@ def test_an_implementation_that_the_platform_lacks(platform, asked):
         custom_calls(
             functools.partial(sample, implementation=asked), key(0), normal(9), platform=platform
         )
+
+
+def test_no_hidden_transfers(implementation):
+    given = jax.device_put(arguments())
+    constant = jax.jit(functools.partial(sample, top_k=5, top_p=0.9, implementation=implementation))
+    expected = (
+        sample(**given, implementation=implementation),
+        constant(given["key"], given["logits"]),
+    )
+    with jax.transfer_guard("disallow"):
+        got = (
+            sample(**given, implementation=implementation),
+            constant(given["key"], given["logits"]),
+        )
+    assert_same(got, expected)

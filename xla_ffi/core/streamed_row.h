@@ -57,7 +57,7 @@ class StreamedRow {
                                     Then then) {
     Rank cut = scale.finite_cut();
     if (top_k) {
-      const Rank bound = Order<Value>::at_least(passes_.bound_for_count(max_, top_k));
+      const Rank bound = passes_.bound_for_count(max_, top_k);
       const Found found = isolate({greater(bound, cut), top()}, {scale, true}, top_k, last_use);
       Sorted list = passes_.sorted(found.count, scale.temperature);
       cut = list.nth(top_k - found.before);
@@ -126,7 +126,7 @@ class StreamedRow {
       }
       const int32_t wanted = lesser<int32_t>(count - done, passes_.list_capacity());
       if (window.lowest == 0) {
-        window.lowest = Order<Value>::at_least(passes_.bound_for_count(max_, done + wanted));
+        window.lowest = passes_.bound_for_count(max_, done + wanted);
       }
       const Found found = isolate(window, {scale, true}, wanted);
       ready = found.before == 0 ? found.count : 0;

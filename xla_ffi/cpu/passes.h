@@ -34,19 +34,15 @@ class Passes : public OneThread {
 
   Value at(int32_t token) const { return logits_.at(token); }
   Value maximum() { return tiles_.maximum(); }
-  Value bound_for_count(Value, int32_t count) const { return tiles_.bound_for_count(count); }
 
-  Rank first(Value max) {
-    Rank first = 0;
-    const auto floor = Tiles<Logit>::floor_of(max);
-    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      const int32_t count = first ? 0 : loops_.collect(tile, size, floor, offsets_);
-      for (int32_t at = 0; at < count && !first; ++at) {
-        if (widen(tile[offsets_[at]]) == max) first = Order<Value>::rank(max, start + offsets_[at]);
-      }
-    });
-    return first;
+  // A cut that keeps at least `count` tokens. Where ties would flood the list, it is also by index.
+  Rank bound_for_count(Value, int32_t count) {
+    const Value bound = tiles_.bound_for_count(count);
+    const bool flooded = tiles_.groups_reaching(bound) > 4 * int64_t(count);
+    return Order<Value>::rank(bound, flooded ? nth_reaching(bound, count) : kLastIndex);
   }
+
+  Rank first(Value max) { return Order<Value>::rank(max, nth_reaching(max, 1)); }
 
   Gathered<Value> gather(Window<Value> window) {
     Gathered<Value> found = {0, {window.highest, window.lowest}};
@@ -86,20 +82,20 @@ class Passes : public OneThread {
   // `window` must start at the row's first token.
   Tally tally(Window<Value> window, const Scale<Value>& scale) {
     Tally total = {};
-    const auto floor = Tiles<Logit>::floor_of(Order<Value>::value(window.lowest));
-    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      const int32_t count = loops_.collect(tile, size, floor, offsets_);
-      if constexpr (!Order<Value>::kWide) {
-        if (count * kVectorAdvantage > size) {
-          const int64_t last = int64_t(kLastIndex) - uint32_t(window.lowest) - start;
-          total = total + loops_.tally(tile, size, Order<float>::value(window.lowest),
-                                       std::max<int64_t>(last, -1), scale);
-          return;
-        }
-      }
-      visit_collected(tile, start, count, window,
-                      [&](Value logit, Rank) { total = total + Tally{scale.weight(logit), 1}; });
-    });
+    collect_tiles(window.lowest,
+                  [&](const Logit* tile, int32_t start, int32_t size, int32_t count) {
+                    if constexpr (!Order<Value>::kWide) {
+                      if (count * kVectorAdvantage > size) {
+                        const int64_t last = int64_t(kLastIndex) - uint32_t(window.lowest) - start;
+                        total = total + loops_.tally(tile, size, Order<float>::value(window.lowest),
+                                                     std::max<int64_t>(last, -1), scale);
+                        return;
+                      }
+                    }
+                    visit_collected(tile, start, count, window, [&](Value logit, Rank) {
+                      total = total + Tally{scale.weight(logit), 1};
+                    });
+                  });
     return total;
   }
 
@@ -123,9 +119,7 @@ class Passes : public OneThread {
   }
 
   Entry contest(Window<float> window, const Draw& draw, Entry best) {
-    const auto floor = Tiles<Logit>::floor_of(Order<float>::value(window.lowest));
-    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      int32_t count = loops_.collect(tile, size, floor, offsets_);
+    collect_tiles(window.lowest, [&](const Logit* tile, int32_t start, int32_t, int32_t count) {
       if (count) count = loops_.screen(tile, start, offsets_, count, draw, Draw::score(best));
       for (int32_t at = 0; at < count; ++at) {
         const float logit = widen(tile[offsets_[at]]);
@@ -145,11 +139,35 @@ class Passes : public OneThread {
   // Weighing one token costs about as much as weighing this many in a vector loop.
   static constexpr int kVectorAdvantage = 8;
 
+  // The index of token number `count`, in index order, among those that reach `value`.
+  int32_t nth_reaching(Value value, int32_t count) {
+    int32_t index = kLastIndex;
+    const auto floor = Tiles<Logit>::floor_of(value);
+    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+      const int32_t found = count ? loops_.collect(tile, size, floor, offsets_) : 0;
+      for (int32_t at = 0; at < found && count; ++at) {
+        if (widen(tile[offsets_[at]]) >= value && --count == 0) index = start + offsets_[at];
+      }
+    });
+    return index;
+  }
+
+  // Calls visit(tile, first token, padded size, count), with `count` offsets collected: those of
+  // the tokens that `cut` keeps, and a few more.
+  template <class Visit>
+  void collect_tiles(Rank cut, Visit visit) {
+    const auto with_ties = Tiles<Logit>::floor_of(Order<Value>::value(cut));
+    const auto past_ties = Tiles<Logit>::floor_above(cut >> 32);
+    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+      const auto floor = start > Order<Value>::index(cut) ? past_ties : with_ties;
+      visit(tile, start, size, loops_.collect(tile, size, floor, offsets_));
+    });
+  }
+
   template <class Visit>
   void for_each_in(Window<Value> window, Visit visit) {
-    const auto floor = Tiles<Logit>::floor_of(Order<Value>::value(window.lowest));
-    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      visit_collected(tile, start, loops_.collect(tile, size, floor, offsets_), window, visit);
+    collect_tiles(window.lowest, [&](const Logit* tile, int32_t start, int32_t, int32_t count) {
+      visit_collected(tile, start, count, window, visit);
     });
   }
 

@@ -64,6 +64,11 @@ class Tiles {
     return widen(logit_of(merged[count - 1]));
   }
 
+  int32_t groups_reaching(Value value) const {
+    return std::count_if(maxima_, maxima_ + groups_,
+                         [floor = floor_of(value)](auto max) { return max >= floor; });
+  }
+
   // A floor for `collect` that lets every logit of `value` or more through.
   static Signed<Logit> floor_of(Value value) {
     // -0 is 0, and so are subnormal numbers on a thread that flushes them.
@@ -80,6 +85,12 @@ class Tiles {
       }
       return low;
     }
+  }
+
+  // One that lets every logit above the value of this key through.
+  static Signed<Logit> floor_above(typename Order<Value>::Key key) {
+    if (key == Order<Value>::key(0)) return 1;
+    return floor_of(Order<Value>::value_of_key(std::min(key + 1, Order<Value>::key(kInfinity))));
   }
 
  private:

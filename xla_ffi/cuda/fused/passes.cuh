@@ -49,8 +49,8 @@ class Passes {
     return Order<Value>::rank(max, cluster_.reduce<Min>(first));
   }
 
-  JAX_SAMPLE_INLINE Value bound_for_count(Value max, int32_t count) {
-    return bound_from_maxima(block_, cluster_, thread_max_, max, count);
+  JAX_SAMPLE_INLINE Rank bound_for_count(Value max, int32_t count) {
+    return Order<Value>::at_least(bound_from_maxima(block_, cluster_, thread_max_, max, count));
   }
 
   JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale) {
