@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import pkgutil
+import sys
 
 import jax
 
@@ -12,6 +14,10 @@ HOW_TO_GET_CUDA = (
     "Reinstall jax_sample with nvcc on the PATH, or with NVIDIA's compiler wheels: "
     "JAX_SAMPLE_CUDA=WHEELS pip install --force-reinstall --no-deps <its folder or git URL>"
 )
+
+# In a checkout, Python finds the sources first. The compiled modules are in the installed copy.
+_package = sys.modules["jax_sample"]
+_package.__path__ = pkgutil.extend_path(_package.__path__, "jax_sample")
 
 cpu = importlib.import_module("jax_sample._cpu")
 jax.ffi.register_ffi_target(TARGETS["fused"], cpu.fused, platform="cpu")

@@ -1,5 +1,6 @@
 """Inputs, and the checks of whole results against the oracle."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -43,19 +44,27 @@ def threefry_key(words):
     return folded
 
 
-def categorical(words, logits, **options):
-    def draw(words, logits):
-        return jax.random.categorical(threefry_key(words), logits.astype(jnp.float32), **options)
+@functools.partial(jax.jit, static_argnames=("shape", "mode"))
+def _categorical(words, logits, shape=None, mode=None):
+    if words.ndim > 1:
+        return jax.vmap(functools.partial(_categorical, shape=shape, mode=mode))(words, logits)
+    logits = logits.astype(jnp.float32)
+    return jax.random.categorical(threefry_key(words), logits, shape=shape, mode=mode)
 
-    return np.array(jax.jit(jax.vmap(draw) if words.ndim > 1 else draw)(words, logits))
+
+def categorical(words, logits, **options):
+    return np.array(_categorical(words, logits, **options))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _gumbel(words, shape, mode):
+    if words.ndim > 1:
+        return jax.vmap(lambda words: _gumbel(words, shape[1:], mode))(words)
+    return jax.random.gumbel(threefry_key(words), shape, jnp.float32, mode)
 
 
 def gumbel(words, shape, mode=None):
-    def draw(words):
-        return jax.random.gumbel(threefry_key(words), shape[words_rank:], jnp.float32, mode)
-
-    words_rank = words.ndim - 1
-    return np.array(jax.jit(jax.vmap(draw) if words_rank else draw)(words))
+    return np.array(_gumbel(words, shape, mode))
 
 
 def normal(*shape, seed=0, scale=3, dtype=np.float32):
