@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from . import _checks, _noise
 from ._checks import Shape
-from ._request import WIDE_OPERANDS, Arrays, Request
+from ._mesh import with_automatic_axes
+from ._request import WIDE_OPERANDS, Request
 
 Result = TypeVar("Result")
 
@@ -140,19 +140,3 @@ def _convert(name: str, value: Any, keep_float64: bool) -> jax.Array:
     if jnp.iinfo(value.dtype).max > _checks.INT32_MAX:
         value = jnp.clip(value, max(jnp.iinfo(value.dtype).min, -1), _checks.INT32_MAX)
     return value.astype(jnp.int32)
-
-
-def with_automatic_axes(body: Callable[[Arrays], Result], operands: Arrays, rank: int) -> Result:
-    """Under explicit mesh axes, lets XLA place the inside, and shards results as the batch is."""
-    shardings = [jax.typeof(x).sharding for x in operands.values()]
-    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
-    if mesh is None:
-        return body(operands)
-    logits_first = [jax.typeof(operands["logits"]).sharding, *shardings]
-    specs = (sharding.spec[:rank] for sharding in logits_first)
-    spec = next((spec for spec in specs if any(spec)), ())
-    sharding = NamedSharding(mesh, PartitionSpec(*spec))
-    result: Result = jax.sharding.auto_axes(body, axes=mesh.explicit_axes, out_sharding=sharding)(
-        operands
-    )
-    return result

@@ -21,7 +21,10 @@ def _hash(key: jax.Array, high: Any, low: Any) -> list[jax.Array]:
         jnp.asarray(high, jnp.uint32),
         jnp.asarray(low, jnp.uint32),
     )
-    return list(threefry2x32_p.bind(*jnp.broadcast_arrays(*words)))
+    # Threefry's CPU lowering needs its operands alike in shape, and under vmap and shard_map.
+    # Mixing them into one array of zeros gives that, and XLA folds it away.
+    zeros = (words[0] | words[2] | words[3]) & 0
+    return list(threefry2x32_p.bind(*(word | zeros for word in words)))
 
 
 def fold_in(key: jax.Array, word: Any) -> jax.Array:

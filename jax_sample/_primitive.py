@@ -11,6 +11,7 @@ from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 from . import _lowering
+from ._mesh import vary_alike
 from ._request import RESULT_DTYPES, Arrays, Request
 
 sample_p = Primitive("jax_sample")
@@ -19,19 +20,9 @@ sample_p.multiple_results = True
 
 def solve(operands: Arrays, request: Request) -> Arrays:
     """Returns the results that `request` names. None of them carries a gradient."""
-    arrays = _vary_alike(jax.lax.stop_gradient(list(operands.values())))
+    arrays = vary_alike(jax.lax.stop_gradient(list(operands.values())))
     results = sample_p.bind(*arrays, names=tuple(operands), request=request)
     return dict(zip(request.results, results, strict=True))
-
-
-def _vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, marks each array as varying over every mesh axis that any does."""
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    every = frozenset().union(*varying)
-    return [
-        array if axes == every else jax.lax.pcast(array, tuple(every - axes), to="varying")
-        for array, axes in zip(arrays, varying, strict=True)
-    ]
 
 
 def _abstract_eval(*operands: Any, names: tuple[str, ...], request: Request) -> list[Any]:

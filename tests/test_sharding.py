@@ -172,8 +172,9 @@ def test_vocab_axis_on_hard_rows(implementation, kind, constants):
     support.check_logprobs(result, rows, result.num_kept, kind)
 
 
-def test_vocab_axis_beside_a_sharded_batch(implementation):
-    words, logits = keys(0, 6), normal(6, 304)
+@pytest.mark.parametrize("key_words", [2, 4])
+def test_vocab_axis_beside_a_sharded_batch(implementation, key_words):
+    words, logits = np.arange(6 * key_words, dtype=np.uint32).reshape(6, -1), normal(6, 304)
     draw = functools.partial(jax_sample.sample, top_p=0.9, implementation=implementation)
     mapped = jax.shard_map(
         jax.vmap(functools.partial(draw, vocab_axis="model", shape=(5,))),
