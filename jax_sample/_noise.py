@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
 from ._request import Request
-
-_TINY = float(jnp.finfo(jnp.float32).tiny)
+from ._rows import TINY
 
 
 def _hash(key: jax.Array, high: Any, low: Any) -> list[jax.Array]:
@@ -71,6 +70,6 @@ def gumbel(key: jax.Array, token: jax.Array, vocab: int, request: Request) -> ja
     row, rows = noise_rows(request)
     u = uniform(key, row, token, vocab)
     if not request.high_noise:
-        return -jnp.log(-jnp.log(jnp.maximum(u, _TINY)))
-    u = jnp.where(u >= 0.5, u, u + 2**-23 * uniform(key, row + rows, token, vocab) + _TINY)
+        return -jnp.log(-jnp.log(jnp.maximum(u, TINY)))
+    u = jnp.where(u >= 0.5, u, u + 2**-23 * uniform(key, row + rows, token, vocab) + TINY)
     return -jnp.log(-jnp.log1p(-u))
