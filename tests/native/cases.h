@@ -26,7 +26,10 @@ Logit narrow(double value) {
   }
 }
 
-inline double make_logit(int style, int token, std::mt19937& random) {
+constexpr int kStyles = 11;
+
+// `u` is the token's uniform number in the draw.
+inline double make_logit(int style, int token, float u, std::mt19937& random) {
   const double normal = std::normal_distribution<>()(random);
   switch (style) {
     case 0:
@@ -47,6 +50,8 @@ inline double make_logit(int style, int token, std::mt19937& random) {
       return token == 0 ? NAN : normal;
     case 8:
       return -INFINITY;
+    case 9:
+      return log(-log(u + 1e-30));  // scores that all but tie
     default:
       return normal + (random() % 1000 ? 0 : 12);
   }
@@ -67,8 +72,9 @@ class Case {
     with_logit_type(type, [&](auto logit) {
       std::vector<decltype(logit)> logits(size_t(rows) * vocab);
       for (size_t at = 0; at < logits.size(); ++at) {
-        logits[at] =
-            narrow<decltype(logit)>(make_logit((at / vocab + seed) % 10, at % vocab, random_));
+        const float u = Noise{seed, 7}.uniform(at);
+        logits[at] = narrow<decltype(logit)>(
+            make_logit((at / vocab + seed) % kStyles, at % vocab, u, random_));
       }
       p.logits = {memory_.copy(logits), 1};
     });

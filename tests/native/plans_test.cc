@@ -94,6 +94,13 @@ void test_greedy_path(Checks& checks, Job& job) {
   test_agreement(checks, job, {{}});
 }
 
+// Rows with no filter are drawn in their first pass.
+void test_no_filter(Checks& checks, Job& job, const std::vector<cuda::LaunchOverrides>& shapes) {
+  job.problem.top_k = {};
+  job.problem.top_p = job.problem.min_p = {};
+  test_agreement(checks, job, shapes);
+}
+
 void test_two_streams(Checks& checks, int32_t vocab, int repeats) {
   Job first(LogitType::kFloat32, Task::kReport, 20, vocab, 1);
   Job second(LogitType::kBFloat16, Task::kRandomSample, 33, vocab + 2, 2);
@@ -141,8 +148,9 @@ int main(int argc, char** argv) {
   for_each_kernel([&](LogitType type, Task task) {
     for (const int32_t vocab : vocabs) {
       fprintf(stderr, ".");
-      Job job(type, task, small ? 10 : vocab > 10000 ? 60 : 400, vocab, ++seed);
+      Job job(type, task, small ? kStyles : vocab > 10000 ? 60 : 400, vocab, ++seed);
       test_agreement(checks, job, shapes);
+      if (task != Task::kRandomSample && vocab > 100) test_no_filter(checks, job, shapes);
       if (vocab < 100 || !small) test_greedy_path(checks, job);
     }
   });

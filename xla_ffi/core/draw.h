@@ -31,12 +31,15 @@ struct Draw {
            score * kLog2E - (127 + kRoundingMargin);
   }
 
-  JAX_SAMPLE_INLINE bool may_reach_with(float score, float logit, float u) const {
-    return may_reach(score, logit, float(bit_cast<int32_t>(noise.tail(u))));
-  }
-
   JAX_SAMPLE_INLINE Entry entry(float logit, int32_t token, float u) const {
     return Order<float>::rank(scale.z(logit) + noise.gumbel(token, u), token);
+  }
+
+  // The better of `best` and this token's entry.
+  JAX_SAMPLE_INLINE Entry enter(Entry best, float logit, int32_t token) const {
+    const float u = noise.uniform(uint32_t(token));
+    const bool hopeful = may_reach(score(best), logit, float(bit_cast<int32_t>(noise.tail(u))));
+    return hopeful ? greater(best, entry(logit, token, u)) : best;
   }
 };
 

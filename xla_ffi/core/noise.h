@@ -10,19 +10,30 @@ JAX_SAMPLE_INLINE void threefry_rounds(Words& a, Words& b) {
   ((a += b, b = (b << kRotations | b >> (32 - kRotations)) ^ a), ...);
 }
 
+// A GPU would merge this addition with the next, on the pipe that the rotations already fill. Times
+// a 1 that its compiler cannot see, it goes to the multiplier's.
+template <class Words>
+JAX_SAMPLE_INLINE Words plus_key(Words word, uint32_t key) {
+#ifdef __CUDACC__
+  return word * gridDim.z + key;
+#else
+  return word + key;
+#endif
+}
+
 // Word `hi:lo` of jax.random.bits: Threefry-2x32's two outputs, combined. Takes scalars or vectors.
 template <class Words>
 JAX_SAMPLE_INLINE Words random_bits(uint32_t key0, uint32_t key1, Words hi, Words lo) {
   const uint32_t key2 = key0 ^ key1 ^ 0x1bd11bda;
-  Words a = hi + key0, b = lo + key1;
+  Words a = plus_key(hi, key0), b = lo + key1;
   threefry_rounds<13, 15, 26, 6>(a, b);
-  a += key1, b += key2 + 1;
+  a = plus_key(a, key1), b += key2 + 1;
   threefry_rounds<17, 29, 16, 24>(a, b);
-  a += key2, b += key0 + 2;
+  a = plus_key(a, key2), b += key0 + 2;
   threefry_rounds<13, 15, 26, 6>(a, b);
-  a += key0, b += key1 + 3;
+  a = plus_key(a, key0), b += key1 + 3;
   threefry_rounds<17, 29, 16, 24>(a, b);
-  a += key1, b += key2 + 4;
+  a = plus_key(a, key1), b += key2 + 4;
   threefry_rounds<13, 15, 26, 6>(a, b);
   return (a + key2) ^ (b + (key0 + 5));
 }
@@ -52,10 +63,15 @@ struct Noise {
 
   JAX_SAMPLE_INLINE float uniform(uint64_t offset) const { return uniform_of<float>(bits(offset)); }
 
+  // "high" noise gives a small `uniform` more digits, from a second word.
+  JAX_SAMPLE_INLINE float refined(uint32_t token, float u) const {
+    return u + 0x1p-23f * uniform(array_size + token) + FLT_MIN;
+  }
+
   // The token's noise, given its `uniform`.
   JAX_SAMPLE_INLINE float gumbel(uint32_t token, float u) const {
     if (!high) return -accurate_log(-accurate_log(greater(u, FLT_MIN)));
-    if (u < 0.5f) u = u + 0x1p-23f * uniform(array_size + token) + FLT_MIN;
+    if (u < 0.5f) u = refined(token, u);
     return -accurate_log(-accurate_log1p(-u));
   }
 

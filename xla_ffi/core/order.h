@@ -21,6 +21,8 @@ struct Order {
   static constexpr Key kSign = Key(1) << (8 * sizeof(Key) - 1);
   static constexpr Value kLowestFinite = kWide ? -DBL_MAX : -FLT_MAX;
 
+  static constexpr Rank kNothing = ~Rank(0);  // the cut that keeps no token
+
   // An integer that orders as the value does, with -0 equal to +0.
   static JAX_SAMPLE_INLINE Key key(Value value) {
     const Key bits = value == 0 ? 0 : bit_cast<Key>(value);
@@ -42,6 +44,11 @@ struct Order {
 
   static JAX_SAMPLE_INLINE Value value(Rank rank) { return value_of_key(Key(rank >> 32)); }
   static JAX_SAMPLE_INLINE int32_t index(Rank rank) { return kLastIndex - uint32_t(rank); }
+
+  // The least value above that of `rank`. NaN above +inf.
+  static JAX_SAMPLE_INLINE Value value_above(Rank rank) {
+    return value_of_key(Key(rank >> 32) + 1);
+  }
 
   // The cut that keeps every token of this value or more.
   static JAX_SAMPLE_INLINE Rank at_least(Value value) { return rank(value, kLastIndex); }

@@ -48,7 +48,7 @@ struct Settings {
 enum class Task {
   kSample,        // a token, by Gumbel-max
   kRandomSample,  // a token, by the caller's uniform number; the one task that takes float64
-  kReport,        // any results, which takes the exact cut
+  kReport,        // any results
 };
 
 enum class LogprobKind { kRaw, kTempered, kFiltered };

@@ -6,6 +6,7 @@
 
 #include "core/draw.h"
 #include "core/problem.h"
+#include "core/shelf.h"
 
 namespace jax_sample {
 
@@ -23,6 +24,15 @@ JAX_SAMPLE_INLINE bool is_greedy(const Settings& s) {
   return is_zero(s.temperature) || s.top_k == 1 || is_zero(s.top_p) || is_zero(s.random_val);
 }
 
+// 0 if it is off.
+JAX_SAMPLE_INLINE int32_t top_k_of(const Problem& problem, const Settings& s) {
+  return s.top_k < problem.vocab ? greater(s.top_k, 0) : 0;
+}
+
+JAX_SAMPLE_INLINE bool keeps_all(const Problem& problem, const Settings& s) {
+  return !is_greedy(s) && !top_k_of(problem, s) && s.top_p >= 1 && is_zero(s.min_p);
+}
+
 JAX_SAMPLE_INLINE float draw_temperature(const Settings& s) {
   return is_zero(s.temperature) ? 1 : s.temperature;
 }
@@ -37,7 +47,6 @@ class Rule {
   using Value = typename Row::Value;
   using Rank = RankOf<Value>;
 
-  // `settings` is read only after the row's first pass, so a GPU can fetch the two together.
   static JAX_SAMPLE_INLINE void apply(const Problem& problem, uint32_t number, Row& row,
                                       const Settings& settings) {
     const Value max = row.maximum();
@@ -49,22 +58,17 @@ class Rule {
   }
 
  private:
-  struct Choice {
-    int32_t token;
-    Rank cut;    // only kReport needs it
-    Tally kept;  // likewise
-  };
-
   JAX_SAMPLE_INLINE Rule(const Problem& problem, uint32_t number, Row& row,
                          const Settings& settings, Value max)
-      : problem_(problem),
-        number_(number),
-        row_(row),
-        settings_(settings),
-        filter_(max, filter_temperature(problem, settings), problem.vocab) {}
+      : problem_(problem), number_(number), row_(row), settings_(settings), shelf_(row.shelf()) {
+    const Scale<Value> filter(max, filter_temperature(problem, settings), problem.vocab);
+    shelf_.write([&](auto& on) { on.filter = filter, on.whole = {}; });
+  }
+
+  JAX_SAMPLE_INLINE const Scale<Value>& filter() const { return shelf_->filter; }
 
   JAX_SAMPLE_INLINE Scale<Value> scale_at(float temperature) const {
-    return {filter_.max, temperature, problem_.vocab};
+    return {filter().max, temperature, problem_.vocab};
   }
 
   JAX_SAMPLE_INLINE Draw draw() const {
@@ -76,88 +80,104 @@ class Rule {
     return scale_at(problem_.kind == LogprobKind::kRaw ? 1 : draw_temperature(settings_));
   }
 
+  // Only "filtered" needs the weight of the kept tokens. The others take any scale's count.
+  JAX_SAMPLE_INLINE Scale<Value> tally_scale() const {
+    return reports_filtered() ? report_scale() : filter();
+  }
+
   JAX_SAMPLE_INLINE void solve() {
-    Choice choice;
-    if (is_greedy(settings_)) {
+    int32_t token = -1;
+    if (kTask == Task::kReport && !draws() && !needs_cut()) {
+      keep({});
+    } else if (is_greedy(settings_)) {
       const Rank first = row_.first();
-      choice = {Order<Value>::index(first), first, {Weight(filter_.unit), 1}};
+      token = Order<Value>::index(first);
+      if (kTask == Task::kReport) keep({first, {Weight(filter().unit), 1}});
     } else {
-      const int32_t top_k = settings_.top_k < problem_.vocab ? greater(settings_.top_k, 0) : 0;
-      choice = row_.with_top_k(top_k, filter_, /*last_use=*/kTask == Task::kSample,
-                               [&](auto& head, Rank cut) { return choose(head, cut); });
+      token = row_.with_top_k(top_k_of(problem_, settings_), filter(),
+                              /*last_use=*/kTask == Task::kSample,
+                              [&](auto& head, Rank cut) { return choose(head, cut); });
     }
-    if (problem_.token && row_.lane() == 0) problem_.token[number_] = choice.token;
-    if constexpr (kTask == Task::kReport) report(choice);
+    if (problem_.token && row_.lane() == 0) problem_.token[number_] = token;
+    if constexpr (kTask == Task::kReport) report(token);
   }
 
   // The steps after top-k. `head` holds at least the tokens that `cut` keeps.
   template <class Head>
-  JAX_SAMPLE_INLINE Choice choose(Head& head, Rank cut) {
+  JAX_SAMPLE_INLINE int32_t choose(Head& head, Rank cut) {
     if constexpr (kTask == Task::kRandomSample) {
-      return {Order<Value>::index(invert_running_weight(head, cut))};
-    } else if constexpr (kTask == Task::kSample && !Head::kSorted) {
-      return {draw_until_kept(head, cut)};
+      return Order<Value>::index(invert_running_weight(head, cut));
+    } else if constexpr (!Head::kSorted) {
+      return draw_until_kept(head, cut);
     } else {
-      if (settings_.top_p < 1) {
-        const Weight bar = share_of(settings_.top_p, head.tally(cut, filter_).weight);
-        cut = first_reaching(head, cut, bar, settings_.top_p);
+      Prefix<Value> kept = {cut};
+      if (settings_.top_p < 1) kept = head.prefix_holding(settings_.top_p, cut, filter());
+      kept = after_min_p(kept);
+      if constexpr (kTask == Task::kReport) {
+        if (lacks_tally(kept)) kept.tally = head.tally(kept.cut, tally_scale());
+        keep(kept);
       }
-      Choice choice = {-1, greater(cut, min_p_cut())};
-      if (problem_.key.data) choice.token = head.draw(choice.cut, draw());
-      if (kTask == Task::kReport && (problem_.num_kept || reports_filtered())) {
-        choice.kept = head.tally(choice.cut, report_scale());
-      }
-      return choice;
+      return draws() ? head.draw(kept.cut, draw()) : -1;
     }
   }
 
-  JAX_SAMPLE_INLINE Rank min_p_cut() const {
-    return is_zero(settings_.min_p) ? 0 : filter_.cut_at(accurate_log(settings_.min_p));
+  JAX_SAMPLE_INLINE void keep(Prefix<Value> kept) {
+    shelf_.write([&](auto& on) { on.kept = kept; });
   }
 
-  // `bar` is `share` of the weight that `cut` keeps.
-  template <class Head>
-  JAX_SAMPLE_INLINE Rank first_reaching(Head& head, Rank cut, Weight bar, float share) {
-    if constexpr (Head::kSorted) {
-      return head.first_reaching(bar);
-    } else {
-      return head.first_reaching(bar, head.bracket(cut, share, filter_).window, filter_);
-    }
+  // Also forgets a tally that no longer holds, or is not on the scale that the report needs.
+  JAX_SAMPLE_INLINE Prefix<Value> after_min_p(Prefix<Value> kept) const {
+    const Rank likely =
+        is_zero(settings_.min_p) ? 0 : filter().cut_at(accurate_log(settings_.min_p));
+    const bool holds = kTask == Task::kReport && likely <= kept.cut &&
+                       tally_scale().temperature == filter().temperature;
+    return {greater(kept.cut, likely), holds ? kept.tally : Tally{}};
   }
 
   // InfiniCore's rule, in which top-p is a share of the whole row.
   template <class Head>
   JAX_SAMPLE_INLINE Rank invert_running_weight(Head& head, Rank cut) {
-    const Weight kept = head.tally(cut, filter_).weight;
-    double share = 1;
-    if (settings_.top_p < 1) {
-      const Rank all = filter_.finite_cut();
-      const Weight total = cut == all ? kept : row_.tally(all, filter_).weight;
-      share = lesser(settings_.top_p * (double(total) / double(kept)), 1.0);
+    double share = lesser(settings_.top_p, 1.0f);
+    if (share < 1 && cut != filter().finite_cut()) {
+      const Tallies row = row_.tallies(filter().finite_cut(), cut, filter());
+      share = lesser(share * (double(row.outer) / double(row.inner.weight)), 1.0);
     }
-    share *= settings_.random_val;
-    return first_reaching(head, cut, share_of(share, kept), float(share));
+    return head.prefix_holding(share * settings_.random_val, cut, filter()).cut;
   }
 
   // A token needs no exact nucleus. The winner among a few tokens too many is the winner among the
   // kept ones if it is kept itself; if it is not, neither is any token after it.
   JAX_SAMPLE_INLINE int32_t draw_until_kept(Row& row, Rank top_k_cut) {
-    Rank cut = top_k_cut, sure = 0;
+    Prefix<Value> kept = {top_k_cut};
+    Rank sure = 0;
     if (settings_.top_p < 1) {
-      const auto bracket = row.bracket(top_k_cut, settings_.top_p, filter_);
-      cut = bracket.window.lowest, sure = bracket.sure;
+      const auto bracket = row.bracket(top_k_cut, settings_.top_p, filter());
+      if (needs_cut()) {
+        kept = row.prefix_holding(settings_.top_p, top_k_cut, filter(), bracket.window);
+      } else {
+        kept = {bracket.window.lowest}, sure = bracket.sure;
+      }
     }
-    cut = greater(cut, min_p_cut());
-    Weight bar = 0;
+    kept = after_min_p(kept);
+    shelf_.write(
+        [&](auto& on) { on.kept = kept, on.top_k_cut = top_k_cut, on.surely_kept = sure; });
+    if (!draws()) return -1;
     while (true) {
-      const int32_t token = row.draw(cut, draw());
-      if (cut >= sure) return token;
+      const int32_t token = row.draw(draw());
+      if (shelf_->kept.cut >= shelf_->surely_kept) return token;
       const Rank winner = Order<Value>::rank(row.at(token), token);
-      if (winner >= sure) return token;
-      if (bar == 0) bar = share_of(settings_.top_p, row.tally(top_k_cut, filter_).weight);
-      cut = winner + 1;
-      if (row.tally(cut, filter_).weight < bar) return token;
+      if (winner >= shelf_->surely_kept) return token;
+      keep({winner + 1});
+      const Tallies weights = row.tallies(shelf_->top_k_cut, winner + 1, filter());
+      if (weights.inner.weight < share_of(settings_.top_p, weights.outer)) return token;
     }
+  }
+
+  JAX_SAMPLE_INLINE bool draws() const { return kTask == Task::kSample || problem_.key.data; }
+
+  JAX_SAMPLE_INLINE bool needs_cut() const {
+    return kTask == Task::kReport &&
+           (problem_.num_kept || problem_.cut_logit || problem_.cut_index || reports_filtered());
   }
 
   JAX_SAMPLE_INLINE bool reports_logprobs() const { return problem_.logprob || problem_.top_n; }
@@ -166,33 +186,41 @@ class Rule {
     return reports_logprobs() && problem_.kind == LogprobKind::kFiltered;
   }
 
-  JAX_SAMPLE_INLINE void report(const Choice& choice) {
+  JAX_SAMPLE_INLINE bool lacks_tally(const Prefix<Value>& kept) const {
+    return (problem_.num_kept || reports_filtered()) && kept.tally.count == 0;
+  }
+
+  JAX_SAMPLE_INLINE void report(int32_t drawn) {
+    constexpr Rank kNothing = Order<Value>::kNothing;
     const Problem& p = problem_;
+    const Prefix<Value>& known = shelf_->kept;
+    const Scale<Value> scale = report_scale();
+    const Rank cut = known.cut, support = reports_filtered() ? cut : scale.finite_cut();
+    const Tallies found =
+        row_.tallies(reports_logprobs() && !reports_filtered() ? support : kNothing,
+                     lacks_tally(known) ? cut : kNothing, scale);
+    const Tally kept = known.tally.count ? known.tally : found.inner;
     if (row_.lane() == 0) {
-      if (p.num_kept) p.num_kept[number_] = int32_t(choice.kept.count);
-      if (p.row_max) p.row_max[number_] = filter_.max;
-      if (p.cut_logit) p.cut_logit[number_] = Order<Value>::value(choice.cut);
-      if (p.cut_index) p.cut_index[number_] = Order<Value>::index(choice.cut);
+      if (p.num_kept) p.num_kept[number_] = int32_t(kept.count);
+      if (p.row_max) p.row_max[number_] = filter().max;
+      if (p.cut_logit) p.cut_logit[number_] = Order<Value>::value(cut);
+      if (p.cut_index) p.cut_index[number_] = Order<Value>::index(cut);
     }
     if (!reports_logprobs()) return;
 
-    const Scale<Value> scale = report_scale();
-    const Rank support = reports_filtered() ? choice.cut : scale.finite_cut();
-    const bool tallied = support == choice.cut && choice.kept.count;
-    const float log_total =
-        scale.log_of((tallied ? choice.kept : row_.tally(support, scale)).weight);
+    const float log_total = scale.log_of(reports_filtered() ? kept.weight : found.outer);
     const auto logprob_of = [&](Rank rank) {
       return rank >= support ? scale.z(Order<Value>::value(rank)) - log_total : -kInfinity;
     };
 
     if (p.logprob && row_.lane() == 0) {
-      const int32_t token = p.read(p.given_token, number_, choice.token);
+      const int32_t token = p.read(p.given_token, number_, drawn);
       const bool exists = token >= 0 && token < p.vocab;
       p.logprob[number_] = exists ? logprob_of(Order<Value>::rank(row_.at(token), token)) : kNaN;
     }
     if (p.top_n) {
       const uint64_t first = uint64_t(number_) * p.top_n;
-      row_.list_first(p.top_n, filter_, [&](int32_t position, Rank rank) {
+      row_.list_first(p.top_n, filter(), [&](int32_t position, Rank rank) {
         p.top_tokens[first + position] = Order<Value>::index(rank);
         p.top_logprobs[first + position] = logprob_of(rank);
       });
@@ -220,7 +248,7 @@ class Rule {
   const uint32_t number_;
   Row& row_;
   const Settings& settings_;
-  const Scale<Value> filter_;
+  decltype(row_.shelf()) shelf_;
 };
 
 }  // namespace jax_sample

@@ -6,6 +6,13 @@
 
 namespace jax_sample {
 
+// A cut, and the tally of what it keeps. Its count is 0 if that is not known.
+template <class Value>
+struct Prefix {
+  RankOf<Value> cut;
+  Tally tally;
+};
+
 // `List` has size, rank(position) and cumulative(position), the running weight under `scale`.
 // `Team` is the threads that share the work: lane(), lanes(), count(flag) and reduce<Op>(value).
 template <class ValueType, class List, class Team>
@@ -25,9 +32,17 @@ class SortedRow {
     return list_.rank(int32_t(lesser<uint64_t>(count, list_.size)) - 1);
   }
 
-  // The first token whose running weight reaches `bar`.
-  JAX_SAMPLE_INLINE Rank first_reaching(Weight bar) {
-    return nth(count_while([&](int32_t at) { return list_.cumulative(at) < bar; }) + 1);
+  // The tokens up to the first whose running weight reaches `bar`.
+  JAX_SAMPLE_INLINE Prefix<Value> prefix_reaching(Weight bar) {
+    const int32_t last =
+        lesser(count_while([&](int32_t at) { return list_.cumulative(at) < bar; }), size() - 1);
+    return {list_.rank(last), {list_.cumulative(last), uint64_t(last) + 1}};
+  }
+
+  // The same, for a bar that is `share` of the weight that `cut` keeps.
+  JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, Rank cut,
+                                                 const Scale<Value>& scale) {
+    return prefix_reaching(share_of(share, tally(cut, scale).weight));
   }
 
   JAX_SAMPLE_INLINE Tally tally(Rank cut, const Scale<Value>& scale) {
@@ -45,12 +60,7 @@ class SortedRow {
     for (int64_t at = team_.lane(); at < list_.size; at += team_.lanes()) {
       const Rank rank = list_.rank(at);
       if (rank < cut) break;
-      const float logit = Order<float>::value(rank);
-      const int32_t token = Order<float>::index(rank);
-      const float u = draw.noise.uniform(uint32_t(token));
-      if (draw.may_reach_with(Draw::score(best), logit, u)) {
-        best = greater(best, draw.entry(logit, token, u));
-      }
+      best = draw.enter(best, Order<float>::value(rank), Order<float>::index(rank));
     }
     return Order<float>::index(team_.template reduce<Max>(best));
   }

@@ -5,9 +5,16 @@
 
 #include <utility>
 
-#include "core/sorted_row.h"
+#include "core/shelf.h"
 
 namespace jax_sample {
+
+// What the first pass over a row found.
+template <class Value>
+struct FirstPass {
+  Value max;            // NaN if any logit is
+  int32_t winner = -1;  // of the draw, if the row has no filter and that pass could settle it
+};
 
 // What a cheap look at a row tells of top-p's cut.
 template <class Value>
@@ -37,15 +44,15 @@ class StreamedRow {
   using Sorted = decltype(std::declval<Passes&>().sorted(0, 0.0f));
   static constexpr bool kSorted = false;
 
-  JAX_SAMPLE_INLINE explicit StreamedRow(Passes& passes) : passes_(passes) {}
+  JAX_SAMPLE_INLINE StreamedRow(Passes& passes, FirstPass<Value> first)
+      : passes_(passes), max_(first.max), winner_(first.winner) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return passes_.lane(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return passes_.lanes(); }
   JAX_SAMPLE_INLINE Value at(int32_t token) const { return passes_.at(token); }
 
-  // The first call on a row. NaN if any logit is.
-  JAX_SAMPLE_INLINE Value maximum() { return max_ = passes_.maximum(); }
-
+  JAX_SAMPLE_INLINE typename Passes::Shelf& shelf() { return shelf_; }
+  JAX_SAMPLE_INLINE Value maximum() const { return max_; }
   JAX_SAMPLE_INLINE Rank first() { return passes_.first(max_); }
 
   // Calls then(head, cut) with top-k's cut and the cheapest view of the tokens that it keeps: the
@@ -69,42 +76,61 @@ class StreamedRow {
     return then(*this, cut);
   }
 
-  JAX_SAMPLE_INLINE Tally tally(Rank cut, const Scale<Value>& scale) {
-    if (cut != Order<Value>::at_least(Order<Value>::kLowestFinite))
-      return passes_.tally({cut, top()}, scale);
-    if (scale.temperature != whole_temperature_) whole_ = passes_.tally_row(scale);
-    whole_temperature_ = scale.temperature;
-    return whole_;
+  // Either cut may be Order::kNothing, if its figure is not wanted.
+  JAX_SAMPLE_INLINE Tallies tallies(Rank outer, Rank inner, const Scale<Value>& scale) {
+    const Rank whole_row = Order<Value>::at_least(Order<Value>::kLowestFinite);
+    const bool remembered = outer == whole_row && scale.temperature == shelf_->whole.temperature;
+    outer = remembered ? inner : lesser(outer, inner);
+    const Tallies found = outer <= top() ? passes_.tallies(outer, inner, scale) : Tallies{};
+    if (outer == whole_row)
+      shelf_.write([&](auto& on) { on.whole = {found.outer, scale.temperature}; });
+    return {remembered ? shelf_->whole.weight : found.outer, found.inner};
   }
 
   // Brackets the token at which the running weight of the tokens before `cut` reaches `share`.
   JAX_SAMPLE_INLINE Bracket<Value> bracket(Rank cut, float share, const Scale<Value>& scale) {
     if constexpr (!Order<Value>::kWide) {
-      const bool tame = max_ < kInfinity && 1e-20f < scale.temperature && scale.temperature < 1e20f;
+      const bool tame = max_ < kInfinity && is_tame(scale.temperature);
       if (cut == scale.finite_cut() && share < 1 && tame) return passes_.bracket(share, scale);
     }
     return {{cut, top()}, top()};
   }
 
-  // The first token whose running weight reaches `bar`. It must lie in `window`.
-  JAX_SAMPLE_INLINE Rank first_reaching(Weight bar, Window<Value> window,
-                                        const Scale<Value>& scale) {
-    if (window.highest < top()) bar -= passes_.tally({window.highest + 1, top()}, scale).weight;
-    const Found found = isolate(window, {scale, false}, bar);
-    return passes_.sorted(found.count, scale.temperature).first_reaching(bar - found.before);
+  // The fewest first tokens that hold `share` of the weight that `cut` keeps.
+  JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, Rank cut,
+                                                 const Scale<Value>& scale) {
+    return prefix_holding(share, cut, scale, bracket(cut, float(share), scale).window);
   }
 
-  JAX_SAMPLE_INLINE int32_t draw(Rank cut, const Draw& draw) {
+  // The same, given a window that holds the last of them.
+  JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, Rank cut, const Scale<Value>& scale,
+                                                 Window<Value> window) {
+    const Tallies kept = tallies(cut, window.highest + 1, scale);
+    shelf_.write([&](auto& on) { on.ahead = kept.inner; });
+    const Weight bar = share_of(share, kept.outer) - kept.inner.weight;
+    const Found found = isolate(window, {scale, false}, bar);
+    const Prefix<Value> listed =
+        passes_.sorted(found.count, scale.temperature).prefix_reaching(bar - found.before);
+    return {listed.cut, found.narrowed ? Tally{} : shelf_->ahead + listed.tally};
+  }
+
+  // Draws from the tokens that the shelf has as kept.
+  JAX_SAMPLE_INLINE int32_t draw(const Draw& draw) {
+    if (winner_ >= 0) return winner_;
     // The few heaviest tokens go first. Their best score puts most of the others out of reach.
     constexpr float kHeavyZ = -5, kDeepZ = -12;
+    const Rank cut = shelf_->kept.cut;
     const bool deep = cut < draw.scale.cut_at(kDeepZ) && passes_.pruning_pays();
-    Window<float> window = {deep ? draw.scale.cut_at(kHeavyZ) : cut, top()};
+    const Window<float> first = {deep ? draw.scale.cut_at(kHeavyZ) : cut, top()};
+    shelf_.write([&](auto& on) { on.draw = draw, on.round = first; });
     Entry best = Draw::opening();
     while (true) {
-      best = passes_.contest(window, draw, best);
-      const Rank reach = greater(cut, draw.reach(Draw::score(best)));
-      if (reach >= window.lowest) return Order<float>::index(best);
-      window = {reach, window.lowest - 1};
+      best = passes_.contest(shelf_->round, shelf_->draw, best);
+      const Rank done = shelf_->round.lowest;
+      if (done == shelf_->kept.cut) return Order<float>::index(best);
+      const Rank reach = greater(shelf_->kept.cut, shelf_->draw.reach(Draw::score(best)));
+      if (reach >= done) return Order<float>::index(best);
+      shelf_.write([&](auto& on) { on.round = {reach, done - 1}; });
     }
   }
 
@@ -139,6 +165,7 @@ class StreamedRow {
   struct Found {
     int32_t count;  // tokens in the list
     Weight before;  // the measure of the window's tokens that rank before them
+    bool narrowed;  // whether the list may lack some of the window's tokens
   };
 
   JAX_SAMPLE_INLINE Rank top() const { return Order<Value>::at_most(max_); }
@@ -148,11 +175,11 @@ class StreamedRow {
   JAX_SAMPLE_INLINE Found isolate(Window<Value> window, const Measure<Value>& measure,
                                   Weight target, bool last_use = false) {
     Weight before = 0;
-    while (true) {
+    for (bool narrowed = false;; narrowed = true) {
       const Gathered<Value> gathered = passes_.gather(window);
       if (gathered.count <= passes_.list_capacity()) {
         passes_.sort(gathered.count, measure.scale, last_use && before == 0);
-        return {int32_t(gathered.count), before};
+        return {int32_t(gathered.count), before, narrowed};
       }
       window = gathered.extent;
       const int shift = greater(bit_width(window.highest - window.lowest) - passes_.bin_bits(), 0);
@@ -165,9 +192,9 @@ class StreamedRow {
   }
 
   Passes& passes_;
-  Value max_ = 0;
-  Tally whole_ = {};  // kept, because top-p and the log-probabilities often both need it
-  float whole_temperature_ = 0;
+  const Value max_;
+  const int32_t winner_;
+  typename Passes::Shelf shelf_;
   int32_t listed_ = 0;  // how many of the row's first tokens the list holds
 };
 

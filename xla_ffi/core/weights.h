@@ -19,6 +19,12 @@ struct Tally {
   }
 };
 
+// What two cuts keep, of which the inner one keeps less. One pass finds both.
+struct Tallies {
+  Weight outer;
+  Tally inner;
+};
+
 // The least whole weight that reaches `share` of `total`. At least 1: the first token always
 // counts.
 JAX_SAMPLE_INLINE Weight share_of(double share, Weight total) {
@@ -52,7 +58,14 @@ JAX_SAMPLE_INLINE Weight round_weight(float weight) {
 #ifdef __CUDACC__
 JAX_SAMPLE_INLINE float reciprocal(float x) { return __fdividef(1, x); }
 JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) { return __fmaf_ru(a, b, c); }
+JAX_SAMPLE_INLINE Weight round_weight(float weight) { return __float2ull_rn(weight); }
+
+JAX_SAMPLE_INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #else
+JAX_SAMPLE_INLINE float fast_exp2(float x) { return exp2_series<float, uint32_t>(x); }
 JAX_SAMPLE_INLINE float reciprocal(float x) { return 1 / x; }
 
 JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) {
@@ -62,6 +75,11 @@ JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) {
 }
 #endif
 
+// Whether plain float32 arithmetic with this temperature is safe from overflow.
+JAX_SAMPLE_INLINE bool is_tame(float temperature) {
+  return 1e-20f < temperature && temperature < 1e20f;
+}
+
 // A row's maximum and a temperature above 0.
 template <class Value>
 struct Scale {
@@ -70,15 +88,16 @@ struct Scale {
   // log2(weight) = (logit * shrink - max * shrink) * rate. `shrink` is a power of two that keeps
   // the gap and the rate within float32 for every temperature.
   float shrink, rate;
-  // The weight of the maximum: as large as lets a whole row's sum fit.
+  // The weight of the maximum: as large as lets a whole row's sum fit, and a weight two mantissas.
   float unit;
 
+  Scale() = default;
   JAX_SAMPLE_INLINE Scale(Value max, float temperature, int32_t vocab)
       : max(max), temperature(temperature) {
     const bool uniform = temperature == kInfinity;
     shrink = uniform ? 0x1p-64f : temperature > 1 ? 0.25f : 1.0f;
     rate = uniform ? 0x1p-100f : kLog2E * reciprocal(temperature * shrink);
-    unit = bit_cast<float>(uint32_t(127 + lesser(63 - bit_width(uint64_t(vocab - 1)), 50)) << 23);
+    unit = bit_cast<float>(uint32_t(127 + lesser(63 - bit_width(uint64_t(vocab - 1)), 46)) << 23);
   }
 
   JAX_SAMPLE_INLINE float z(float logit) const {
@@ -96,19 +115,14 @@ struct Scale {
     return exponent < 0.0f ? exponent : 0.0f;  // inf - inf is a maximum too
   }
 
-  JAX_SAMPLE_INLINE Weight weight(Value logit) const {
+  JAX_SAMPLE_INLINE float exp_z(Value logit) const {
     if (Order<Value>::kWide && temperature == kInfinity && max < kInfinity) {
-      return logit > -kInfinity ? Weight(unit) : 0;  // no shrink is small enough for float64
+      return logit > -kInfinity;  // no shrink is small enough for float64
     }
-    const float exponent = float(log2_weight(logit));
-#ifdef __CUDACC__
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return __float2ull_rn(power * unit);
-#else
-    return round_weight(exp2_series<float, uint32_t>(exponent) * unit);
-#endif
+    return fast_exp2(float(log2_weight(logit)));
   }
+
+  JAX_SAMPLE_INLINE Weight weight(Value logit) const { return round_weight(exp_z(logit) * unit); }
 
   JAX_SAMPLE_INLINE float log_of(Weight total) const { return accurate_log(float(total) / unit); }
 

@@ -23,6 +23,7 @@ class Passes : public OneThread {
  public:
   using Value = ValueOf<Logit>;
   using Rank = RankOf<Value>;
+  using Shelf = PlainShelf<Value>;
 
   Passes(Logits<Logit> logits, const TypedLoops<Logit>& loops)
       : logits_(logits), loops_(loops), tiles_(logits, loops) {}
@@ -79,36 +80,10 @@ class Passes : public OneThread {
     return bin;
   }
 
-  // `window` must start at the row's first token.
-  Tally tally(Window<Value> window, const Scale<Value>& scale) {
-    Tally total = {};
-    collect_tiles(window.lowest,
-                  [&](const Logit* tile, int32_t start, int32_t size, int32_t count) {
-                    if constexpr (!Order<Value>::kWide) {
-                      if (count * kVectorAdvantage > size) {
-                        const int64_t last = int64_t(kLastIndex) - uint32_t(window.lowest) - start;
-                        total = total + loops_.tally(tile, size, Order<float>::value(window.lowest),
-                                                     std::max<int64_t>(last, -1), scale);
-                        return;
-                      }
-                    }
-                    visit_collected(tile, start, count, window, [&](Value logit, Rank) {
-                      total = total + Tally{scale.weight(logit), 1};
-                    });
-                  });
-    return total;
-  }
-
-  Tally tally_row(const Scale<Value>& scale) {
-    if constexpr (Order<Value>::kWide) {
-      return tally({scale.finite_cut(), Order<Value>::at_most(scale.max)}, scale);
-    } else {
-      Tally total = {};
-      tiles_.for_each([&](const Logit* tile, int32_t, int32_t size) {
-        total = total + loops_.tally(tile, size, -FLT_MAX, size, scale);
-      });
-      return total;
-    }
+  Tallies tallies(Rank outer, Rank inner, const Scale<Value>& scale) {
+    const Tally all = tally(outer, scale);
+    if (inner > Order<Value>::at_most(scale.max)) return {all.weight};
+    return {all.weight, inner == outer ? all : tally(inner, scale)};
   }
 
   // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
@@ -124,11 +99,8 @@ class Passes : public OneThread {
       for (int32_t at = 0; at < count; ++at) {
         const float logit = widen(tile[offsets_[at]]);
         const int32_t token = start + offsets_[at];
-        if (!window.contains(Order<float>::rank(logit, token))) continue;
-        const float u = draw.noise.uniform(token);
-        if (draw.may_reach_with(Draw::score(best), logit, u)) {
-          best = std::max(best, draw.entry(logit, token, u));
-        }
+        if (window.contains(Order<float>::rank(logit, token)))
+          best = draw.enter(best, logit, token);
       }
     });
     return best;
@@ -138,6 +110,30 @@ class Passes : public OneThread {
   static constexpr int kListCapacity = 2048, kBinBits = 11;
   // Weighing one token costs about as much as weighing this many in a vector loop.
   static constexpr int kVectorAdvantage = 8;
+
+  Tally tally(Rank cut, const Scale<Value>& scale) {
+    Tally total = {};
+    if constexpr (!Order<Value>::kWide) {
+      if (cut == Order<float>::at_least(-FLT_MAX)) {
+        tiles_.for_each([&](const Logit* tile, int32_t, int32_t size) {
+          total = total + loops_.tally(tile, size, -FLT_MAX, size, scale);
+        });
+        return total;
+      }
+    }
+    collect_tiles(cut, [&](const Logit* tile, int32_t start, int32_t size, int32_t count) {
+      if constexpr (!Order<Value>::kWide) {
+        if (count * kVectorAdvantage > size) {
+          const int64_t last = std::max<int64_t>(int64_t(kLastIndex) - uint32_t(cut) - start, -1);
+          total = total + loops_.tally(tile, size, Order<float>::value(cut), last, scale);
+          return;
+        }
+      }
+      visit_collected(tile, start, count, {cut, Order<Value>::at_most(scale.max)},
+                      [&](Value logit, Rank) { total = total + Tally{scale.weight(logit), 1}; });
+    });
+    return total;
+  }
 
   // The index of token number `count`, in index order, among those that reach `value`.
   int32_t nth_reaching(Value value, int32_t count) {

@@ -23,7 +23,7 @@ void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
   with_logit_type(problem.type, [&](auto logit) {
     using Logit = decltype(logit);
     Passes<Logit> passes(problem.logits_of<Logit>(number), loops);
-    StreamedRow row(passes);
+    StreamedRow row(passes, {passes.maximum()});
     with_task<Logit>(problem.task, [&](auto task) {
       Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row,
                                                         problem.settings_of(number));

@@ -11,7 +11,26 @@ namespace jax_sample::cuda {
 constexpr uint32_t kWarp = 32, kAllLanes = ~0u;
 constexpr uint32_t kMaxBlockThreads = 1024;
 
-JAX_SAMPLE_INLINE uint32_t warp_lane() { return threadIdx.x % kWarp; }
+// The same value, which the compiler no longer recognises. It would otherwise work out all that
+// follows from it ahead of time, for passes that may never run, and spill registers to keep that.
+template <class T>
+JAX_SAMPLE_INLINE T afresh(T value) {
+  if constexpr (std::is_pointer_v<T>) {
+    asm volatile("" : "+l"(value));
+    __builtin_assume(__isGlobal(value));
+    return value;
+  } else {
+    uint32_t words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (uint32_t& word : words) asm volatile("" : "+r"(word));
+    memcpy(&value, words, sizeof(T));
+    return value;
+  }
+}
+
+JAX_SAMPLE_INLINE uint32_t thread_number() { return afresh(threadIdx.x); }
+JAX_SAMPLE_INLINE uint32_t warp_lane() { return thread_number() % kWarp; }
 
 // Every lane gets the result. Hardware reduces 32-bit words, so wider values go piece by piece.
 // Never make a call the whole body of a condition: ptxas 13.0 can give it a stale predicate.
@@ -21,8 +40,9 @@ JAX_SAMPLE_INLINE T warp_reduce(T value) {
     if constexpr (std::is_same_v<Op, Sum>) return __reduce_add_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Max>) return __reduce_max_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Min>) return __reduce_min_sync(kAllLanes, value);
-  } else if constexpr (std::is_same_v<T, Tally>) {
-    return {warp_reduce<Sum>(value.weight), warp_reduce<Sum>(uint32_t(value.count))};
+  } else if constexpr (std::is_same_v<T, Tallies>) {
+    return {warp_reduce<Sum>(value.outer),
+            {warp_reduce<Sum>(value.inner.weight), warp_reduce<Sum>(uint32_t(value.inner.count))}};
   } else if constexpr (std::is_same_v<Op, Sum>) {
     constexpr int kPieceBits = 27;  // leaves room for the sum of 32
     T sum = 0;
@@ -55,11 +75,11 @@ struct RunningSum {
 
 // One value from each warp or block. Two banks take turns, so that an exchange needs one barrier.
 struct Mailbox {
-  uint4 banks[2][kWarp];
+  alignas(16) Tallies banks[2][kWarp];  // the widest value
 
   template <class T>
   JAX_SAMPLE_INLINE T* bank(int turn) {
-    static_assert(sizeof(T) <= sizeof(uint4));
+    static_assert(sizeof(T) <= sizeof(Tallies));
     return reinterpret_cast<T*>(banks[turn & 1]);
   }
 };
@@ -69,14 +89,17 @@ class Block {
  public:
   JAX_SAMPLE_INLINE explicit Block(Mailbox& mailbox) : mailbox_(mailbox) {}
 
-  JAX_SAMPLE_INLINE uint32_t lane() const { return threadIdx.x; }
+  JAX_SAMPLE_INLINE uint32_t lane() const { return thread_number(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return threads_; }
   JAX_SAMPLE_INLINE uint32_t count(bool flag) const { return __syncthreads_count(flag); }
+
+  JAX_SAMPLE_INLINE uint32_t cluster_turn() const { return turns_ >> 1; }
+  JAX_SAMPLE_INLINE void end_cluster_turn() { turns_ += 2; }
 
   // Ends the warps that the first `threads` do not need. Barriers then go on without them.
   JAX_SAMPLE_INLINE void shrink_to(uint32_t threads) {
     threads_ = (threads + kWarp - 1) / kWarp * kWarp;
-    if (threadIdx.x >= threads_) asm volatile("exit;");
+    if (thread_number() >= threads_) asm volatile("exit;");
   }
 
   template <class Op, class T>
@@ -88,7 +111,7 @@ class Block {
   JAX_SAMPLE_INLINE RunningSum<T> running_sum(T value) {
     const T in_warp = warp_inclusive_sum(value);
     const T warps = exchange(in_warp, T{});
-    const uint32_t warp = threadIdx.x / kWarp;
+    const uint32_t warp = thread_number() / kWarp;
     if constexpr (std::is_integral_v<T>) {
       return {in_warp + warp_reduce<Sum>(warp_lane() < warp ? warps : 0), warp_reduce<Sum>(warps)};
     } else {
@@ -102,15 +125,15 @@ class Block {
   // Lane i gets the value of warp i's last lane.
   template <class T>
   JAX_SAMPLE_INLINE T exchange(T value, T absent) {
-    T* values = mailbox_.bank<T>(turn_++);
-    if (warp_lane() == kWarp - 1) values[threadIdx.x / kWarp] = value;
+    T* values = mailbox_.bank<T>(turns_ ^= 1);
+    if (warp_lane() == kWarp - 1) values[thread_number() / kWarp] = value;
     __syncthreads();
     return warp_lane() < threads_ / kWarp ? values[warp_lane()] : absent;
   }
 
   Mailbox& mailbox_;
   uint32_t threads_ = blockDim.x;
-  int turn_ = 0;
+  uint32_t turns_ = 0;  // the block's in the lowest bit, and its cluster's above
 };
 
 }  // namespace jax_sample::cuda

@@ -45,16 +45,19 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& clus
 
   Bins histogram;
   const float max = scale.max, bins_per_logit = 1 / bin_width;
-  reader.for_each_logit([&](float logit) {
-    // Adding 2^23 and rounding down leaves the bin's number in the low bits.
-    const float number = __fmaf_rd(max - logit, bins_per_logit, 0x1p23f);
-    histogram.count(__float_as_uint(fminf(number, 0x1p23f + Bins::bins())) -
-                    __float_as_uint(0x1p23f));
+  reader.for_each_packet([&](const auto& logits, uint32_t) {
+#pragma unroll
+    for (const float logit : logits) {
+      // Adding 2^23 and rounding down leaves the bin's number in the low bits.
+      const float number = __fmaf_rd(max - logit, bins_per_logit, 0x1p23f);
+      histogram.count(__float_as_uint(fminf(number, 0x1p23f + Bins::bins())) -
+                      __float_as_uint(0x1p23f));
+    }
   });
   const uint32_t count = histogram.template total<uint32_t>(cluster);
 
   // `heaviest` is above, and `lightness` times it below, the weight of every token of this bin.
-  const float heaviest = __expf(-bin_depth * threadIdx.x) * 1.0005f;
+  const float heaviest = __expf(-bin_depth * thread_number()) * 1.0005f;
   const float lightness = __expf(-bin_depth) * 0.999f;
   const RunningSum<float> weight = block.running_sum(count * heaviest);
   const float rounding = 1e-5f * weight.total + reader.size() / scale.unit;
@@ -68,7 +71,7 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& clus
   // The first bin that may hold the cut, that may hold a dropped token, and that ends the nucleus.
   const uint32_t first_open = block.count(surely_kept(weight.through_mine));
   const bool doubtful = count && !surely_kept(weight.through_mine - heaviest);
-  const uint32_t first_doubtful = block.reduce<Min>(doubtful ? threadIdx.x : Bins::bins());
+  const uint32_t first_doubtful = block.reduce<Min>(doubtful ? thread_number() : Bins::bins());
   const uint32_t last_open = block.count(!ends_nucleus);
 
   const auto from_bin = [&](uint32_t bin) {

@@ -33,7 +33,7 @@ class ClusterLink {
 
   static JAX_SAMPLE_INLINE void start(ClusterInbox& inbox) {
     namespace ptx = ::cuda::ptx;
-    if (threadIdx.x < 2) ptx::mbarrier_init(inbox.barriers + threadIdx.x, 1);
+    if (thread_number() < 2) ptx::mbarrier_init(inbox.barriers + thread_number(), 1);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     __cluster_barrier_arrive_relaxed();
   }
@@ -56,7 +56,7 @@ class ClusterLink {
 
   static JAX_SAMPLE_INLINE void receive(uint32_t bytes, uint64_t* barrier, uint32_t phase) {
     namespace ptx = ::cuda::ptx;
-    if (threadIdx.x == 0) {
+    if (thread_number() == 0) {
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
                                      bytes);
     }
@@ -94,8 +94,8 @@ class Cluster : public ClusterLink {
   // Eight lanes load one cache line. Lines are dealt to all the cluster's warps in turn, so that
   // they share the start of a row, where the likely tokens crowd.
   static JAX_SAMPLE_INLINE uint32_t lane() {
-    const uint32_t warp = threadIdx.x / kWarp * blocks() + block_rank();
-    return warp_lane() / 8 * (lanes() / 4) + warp * 8 + threadIdx.x % 8;
+    const uint32_t warp = thread_number() / kWarp * blocks() + block_rank();
+    return warp_lane() / 8 * (lanes() / 4) + warp * 8 + thread_number() % 8;
   }
   static JAX_SAMPLE_INLINE uint32_t lanes() { return blocks() * blockDim.x; }
 
@@ -119,8 +119,8 @@ class Cluster : public ClusterLink {
     if (total > capacity) return total;
     T* place = joined + warp_reduce<Sum>(warp_lane() < block_rank() ? counts : 0);
     __syncthreads();
-    const uint32_t rank = threadIdx.x & (blocks() - 1), block_bits = 31 - __clz(blocks());
-    for (uint32_t at = threadIdx.x >> block_bits; at < count; at += blockDim.x >> block_bits) {
+    const uint32_t rank = thread_number() & (blocks() - 1), block_bits = 31 - __clz(blocks());
+    for (uint32_t at = thread_number() >> block_bits; at < count; at += blockDim.x >> block_bits) {
       send(rank, place + at, items[at], barrier());
     }
     // Even a block with no items reports, or another could run two turns ahead of it.
@@ -134,8 +134,8 @@ class Cluster : public ClusterLink {
   template <class T>
   JAX_SAMPLE_INLINE T sum_across_blocks(T value, T* parts, T* sums) {
     const uint32_t slice_bits = __clz(blocks()) - __clz(blockDim.x);
-    const uint32_t other = threadIdx.x >> slice_bits,
-                   in_slice = threadIdx.x - (other << slice_bits);
+    const uint32_t other = thread_number() >> slice_bits,
+                   in_slice = thread_number() - (other << slice_bits);
     const uint32_t place = (block_rank() << slice_bits) + in_slice;
     send(other, parts + place, value, barrier());
     await(blockDim.x * sizeof(T));
@@ -146,22 +146,24 @@ class Cluster : public ClusterLink {
     __syncthreads();
     send(other, sums + place, sum, barrier());
     await(blockDim.x * sizeof(T));
-    return sums[threadIdx.x];
+    return sums[thread_number()];
   }
 
  private:
   JAX_SAMPLE_INLINE void await(uint32_t bytes) {
-    receive(bytes, barrier(), turn_ >> 1 & 1);
-    ++turn_;
+    receive(bytes, barrier(), block_.cluster_turn() >> 1 & 1);
+    block_.end_cluster_turn();
   }
 
-  JAX_SAMPLE_INLINE uint64_t* barrier() const { return inbox_.barriers + (turn_ & 1); }
+  JAX_SAMPLE_INLINE uint64_t* barrier() const {
+    return inbox_.barriers + (block_.cluster_turn() & 1);
+  }
 
   // Sends `value` to every block, and waits for all of theirs and for `more_bytes` sent besides.
   template <class T>
   JAX_SAMPLE_INLINE const T* post(T value, uint32_t more_bytes) {
-    T* values = inbox_.mailbox.bank<T>(turn_);
-    if (threadIdx.x < blocks()) send(threadIdx.x, values + block_rank(), value, barrier());
+    T* values = inbox_.mailbox.bank<T>(block_.cluster_turn());
+    if (thread_number() < blocks()) send(thread_number(), values + block_rank(), value, barrier());
     await(blocks() * sizeof(T) + more_bytes);
     return values;
   }
@@ -175,7 +177,6 @@ class Cluster : public ClusterLink {
 
   Block& block_;
   ClusterInbox& inbox_;
-  uint32_t turn_ = 0;
 };
 
 }  // namespace jax_sample::cuda

@@ -1,70 +1,100 @@
-// One thread's share of the draw, which puts off the exact score and its two accurate logarithms.
+// One thread's share of the draw, made on estimates, which spare it two accurate logarithms.
 //
-// A token meets up to three tests, each dearer and rarer than the last: its random bits alone, an
-// estimate of its score, and the exact score. Only the last ever decides between close rivals.
+// Most tokens lose on their random bits alone, and the others get an estimate of their score, in
+// powers of two. Estimates never decide between close rivals: they only report that there are some.
 #pragma once
 
 #include "core/draw.h"
+#include "cuda/team.cuh"
 
 namespace jax_sample::cuda {
 
+// The best of some tokens.
+struct alignas(8) Lead {
+  static constexpr float kUnits = 0x1p16f;
+  static constexpr uint32_t kZero = 1u << 31, kContested = 1u << 31;
+
+  uint32_t level;  // the estimate in fixed point
+  uint32_t token;  // with kContested, if another is too close to call
+
+  static JAX_SAMPLE_INLINE uint32_t level_of(float estimate) {
+    return __float2int_rn(estimate * kUnits) + kZero;
+  }
+
+  JAX_SAMPLE_INLINE float estimate() const { return int32_t(level - kZero) * (1 / kUnits); }
+  JAX_SAMPLE_INLINE bool is_settled() const { return !(token & kContested); }
+
+  // Two estimates err by under 10 units together, and by their own last rounding.
+  JAX_SAMPLE_INLINE bool is_close(uint32_t lower_level) const {
+    return level - lower_level <= 20 + (uint32_t(abs(int32_t(level - kZero) / 2)) >> 20);
+  }
+};
+
+template <>
+JAX_SAMPLE_INLINE Lead warp_reduce<Max, Lead>(Lead own) {
+  Lead lead = {warp_reduce<Max>(own.level)};
+  const bool close = lead.is_close(own.level);
+  lead.token = warp_reduce<Max>(close ? own.token : 0);
+  if (__popc(__ballot_sync(kAllLanes, close)) > 1) lead.token |= Lead::kContested;
+  return lead;
+}
+
 class Contestant {
  public:
-  // No token that is entered has a logit above `highest_logit`.
-  JAX_SAMPLE_INLINE Contestant(const Draw& draw, Entry best, float highest_logit)
-      : draw_(draw),
-        best_(best),
-        lead_(Draw::score(best) * kLog2E),
-        to_tail_(draw.noise.high ? 0 : ~0u) {
-    const float heaviest = draw.scale.log2_weight(highest_logit);
-    tail_limit_ = __float2uint_ru(exp2f(heaviest - lead_ + 32.01f) + 512);
+  JAX_SAMPLE_INLINE explicit Contestant(const Noise& noise) : noise_(noise) {}
+
+  JAX_SAMPLE_INLINE float best_estimate() const { return best_; }
+
+  JAX_SAMPLE_INLINE Lead lead() const {
+    Lead lead = {Lead::level_of(best_), leader_};
+    if (lead.is_close(Lead::level_of(runner_up_))) lead.token |= Lead::kContested;
+    return lead;
   }
 
-  // False if the token's noise could not make it win even with the highest logit.
-  JAX_SAMPLE_INLINE bool screen(uint32_t token) {
-    tail_bits_ = draw_.noise.bits(token) ^ to_tail_;
-    return tail_bits_ <= tail_limit_;
+  // From now on, only tokens whose noise may add `least` to their score are of interest.
+  JAX_SAMPLE_INLINE void require_noise(float least) {
+    span_ = __float2uint_ru(fast_exp2(32.01f - least) + 512);
+    least_bits_ = noise_.high ? 0 : ~span_;
   }
 
-  // Enters the token that was screened last.
-  JAX_SAMPLE_INLINE void enter(float logit, int32_t token) {
-    constexpr float kLog2OfLn2 = -0.52876637f;
-    const float u = uniform_of<float>(tail_bits_ ^ to_tail_), tail = draw_.noise.tail(u);
-    const float estimate =
-        draw_.scale.log2_weight(logit) - fast_log2(-fast_log2(1 - tail)) - kLog2OfLn2;
-    const bool trusted = tail >= kLeastTrustedTail && tail < 1;
-    if (trusted && fabsf(estimate - lead_) > kMargin) {
-      if (estimate > lead_) lead_ = estimate, leader_ = {logit, token, u};
-    } else if (draw_.may_reach_with((lead_ - kMargin) * (1 / kLog2E), logit, u)) {
-      best_ = greater(best_, draw_.entry(logit, token, u));
+  // Hashes a run of tokens. False if none has the noise required.
+  template <int kTokens>
+  JAX_SAMPLE_INLINE bool screen(uint32_t first, uint32_t (&bits)[kTokens]) const {
+    bool hopeful = false;
+#pragma unroll
+    for (int at = 0; at < kTokens; ++at) {
+      bits[at] = noise_.bits(uint64_t(first) + at);
+      hopeful |= bits[at] - least_bits_ <= span_;
     }
+    return hopeful;
   }
 
-  JAX_SAMPLE_INLINE Entry finish() const {
-    return leader_.token < 0 ? best_
-                             : greater(best_, draw_.entry(leader_.logit, leader_.token, leader_.u));
+  JAX_SAMPLE_INLINE void enter(float log2_weight, uint32_t token, uint32_t bits) {
+    // The noise is -log(-log(1 - tail)). Near 1 the fast logarithm is only within 2^-22, so below
+    // this tail the inner one is two terms of its series. Either way it is within 4e-5 of itself.
+    constexpr float kSmallTail = 0x1p-7f;
+    float tail = noise_.tail(uniform_of<float>(bits));
+    if (noise_.high && tail < kSmallTail) tail = noise_.refined(token, tail);
+    const float series = fmaf(tail, 0.5f * tail, tail);
+    const float logarithm = fast_log2((1 - tail) + FLT_MIN) * (-1 / kLog2E);
+    enter_estimate(log2_weight - fast_log2(tail < kSmallTail ? series : logarithm), token);
+  }
+
+  JAX_SAMPLE_INLINE void enter_estimate(float estimate, uint32_t token) {
+    runner_up_ = fmaxf(runner_up_, fminf(estimate, best_));
+    if (estimate > best_) best_ = estimate, leader_ = token;
   }
 
  private:
-  // The fast logarithm is within 2^-22 near 1, and "high" noise adds under 2^-23 to the tail. From
-  // this tail up, that leaves an estimate within 0.001 of the score, both in powers of two.
-  static constexpr float kLeastTrustedTail = 0x1p-11f, kMargin = 0.004f;
-
   static JAX_SAMPLE_INLINE float fast_log2(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
   }
 
-  const Draw& draw_;
-  Entry best_;  // of the exact scores
-  float lead_;  // the highest estimate, in powers of two
-  const uint32_t to_tail_;
-  uint32_t tail_limit_, tail_bits_;
-  struct {
-    float logit;
-    int32_t token = -1;
-    float u;
-  } leader_;
+  const Noise& noise_;
+  float best_ = -kInfinity, runner_up_ = -kInfinity;
+  uint32_t leader_ = 0;
+  uint32_t least_bits_ = 0, span_ = ~0u;  // the random bits that give the noise required
 };
 
 }  // namespace jax_sample::cuda

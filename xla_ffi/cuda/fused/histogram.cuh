@@ -14,7 +14,7 @@ class Histogram {
   static JAX_SAMPLE_INLINE int bin_bits() { return 31 - __clz(bins()); }
 
   JAX_SAMPLE_INLINE Histogram() {
-    lower()[threadIdx.x] = upper()[threadIdx.x] = 0;
+    lower()[thread_number()] = upper()[thread_number()] = 0;
     __syncthreads();
   }
 
@@ -32,8 +32,9 @@ class Histogram {
   template <class T>
   JAX_SAMPLE_INLINE T total(Cluster& cluster) const {
     __syncthreads();
-    const T own = sizeof(T) == 8 ? lower()[threadIdx.x] + (Weight(upper()[threadIdx.x]) << 32)
-                                 : lower()[threadIdx.x];
+    const T own = sizeof(T) == 8
+                      ? lower()[thread_number()] + (Weight(upper()[thread_number()]) << 32)
+                      : lower()[thread_number()];
     if (!Cluster::is_shared()) return own;
     if (sizeof(T) == 8) __syncthreads();  // a sum will land on the bins of two other threads
     return cluster.sum_across_blocks(own, shared_array<T>(SharedLayout<Rank>::kBinParts),

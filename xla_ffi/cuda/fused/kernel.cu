@@ -1,6 +1,8 @@
 // The fused kernel: one cluster a row. docs/fused-kernel.md is the guide to it.
 //
 // Compiled once for each JAX_SAMPLE_LOGIT, so that the types build in parallel.
+#include <cuda_pipeline_primitives.h>
+
 #include "core/rule.h"
 #include "cuda/fused/kernel.h"
 #include "cuda/fused/passes.cuh"
@@ -13,7 +15,7 @@ union Words {
   uint32_t words[SettingsSources::kWords];
 };
 
-// Only starts the copies. They land while the row's first pass runs.
+// Only starts the copies. They land while the row's start is on its way.
 JAX_SAMPLE_INLINE void fetch_settings(const SettingsSources& sources, const Batch& batch,
                                       uint32_t* words) {
   if (warp_lane() != 0) return;
@@ -30,17 +32,40 @@ JAX_SAMPLE_INLINE void fetch_settings(const SettingsSources& sources, const Batc
   __pipeline_commit();
 }
 
+JAX_SAMPLE_INLINE bool can_race(const Problem& problem, const Settings& s) {
+  return problem.key.data && !problem.high_noise && keeps_all(problem, s) && is_tame(s.temperature);
+}
+
 template <class Logit, Task kTask>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     fused(const __grid_constant__ SettingsSources sources,
           const __grid_constant__ Problem problem) {
   __shared__ StaticShared shared;
-  __shared__ Words settings;
-  fetch_settings(sources, problem.batch, settings.words);
+  __shared__ Words words;
+  const Settings& settings = words.settings;
+  const uint32_t number = Cluster::number();
+  fetch_settings(sources, problem.batch, words.words);
   Block block(shared.warps);
-  Passes<Logit> passes(problem.logits_of<Logit>(Cluster::number()), shared, block);
-  StreamedRow row(passes);
-  Rule<kTask, decltype(row)>::apply(problem, Cluster::number(), row, settings.settings);
+  Passes<Logit> passes(problem.logits_of<Logit>(number), shared, block);
+  passes.prefetch();
+  __pipeline_wait_prior(0);
+  __syncthreads();
+
+  FirstPass<ValueOf<Logit>> first;
+  if (kTask == Task::kRandomSample || !can_race(problem, settings)) {
+    first = passes.scan();
+  } else if constexpr (kTask != Task::kRandomSample) {
+    first = passes.race(problem.noise_of(number, settings), settings.temperature);
+    if constexpr (kTask == Task::kSample) {
+      if (first.winner >= 0 && is_valid(settings, first.max)) {
+        if (passes.lane() == 0) problem.token[number] = first.winner;
+        return;
+      }
+      first.winner = -1;  // a constant, which takes no register
+    }
+  }
+  StreamedRow row(passes, first);
+  Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
 }
 
 template <class Logit>

@@ -18,41 +18,64 @@ struct DeviceLimits {
   int32_t cluster_blocks;  // 1 on a card without clusters
 };
 
-// Whether rows will probably keep few tokens, and so be read once and cost about the same. Top-k
-// and min-p that both vary by row suggest a server's mixed batch, in which some rows have neither.
-inline bool looks_sparse(const Problem& p) {
+// What the rows will probably need. Their settings are on the device, so this is a guess from which
+// settings were given.
+enum class Work {
+  kSparse,  // few tokens are kept: rows are read once, and cost about the same
+  kRace,    // no filter: rows are read once, and differ in cost
+  kDense,   // rows are read again, and differ in cost
+};
+
+inline Work likely_work(const Problem& p) {
+  // Top-k and min-p that both vary by row suggest a server's batch, where some rows have neither.
   const bool mixed = p.top_k.axes && p.min_p.axes;
-  return p.all_greedy || (!mixed && (p.top_k.data || (p.min_p.data && !p.top_p.data)));
+  if (p.all_greedy || (!mixed && (p.top_k.data || (p.min_p.data && !p.top_p.data)))) {
+    return Work::kSparse;
+  }
+  return p.key.data && !p.high_noise && !mixed && !p.top_p.data ? Work::kRace : Work::kDense;
 }
 
 // The figures come from a sweep of all shapes on an H100, over the benchmark's grid.
 inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
                                        const DeviceLimits& device) {
   const int64_t rows = p.batch.rows, processors = device.multiprocessors;
-  const bool sparse = looks_sparse(p);
-  // The short list holds one token a thread, and ties can treble what top-k has to list.
-  const bool lists = p.top_k.data || p.task != Task::kSample;
-  LaunchShape shape = {lists ? 512 : 256, 1};
+  const Work work = likely_work(p);
+  const bool sparse = work == Work::kSparse, many_rows = rows > processors;
+  const bool long_rows = row_bytes > 256 << 10, lists = p.top_k.data || p.task != Task::kSample;
+  // The short list holds one token a thread, and ties can treble what it has to take.
+  const bool long_list = sparse ? bool(p.top_k.data) : work == Work::kDense && lists && many_rows;
+  LaunchShape shape = {long_list ? 512 : 256, 1};
 
-  // Sparse rows are split only to occupy idle processors. The others differ in cost and are read
-  // again, so they are split further: to even out the load, and to stay in L2 between passes.
-  const int64_t thread_goal = processors * (sparse ? 512 : 1024);
-  const int64_t least_bytes = (sparse ? 32 : 16) * shape.block_threads;
-  const int64_t most_bytes = sparse ? INT64_MAX : lists ? 256 << 10 : 64 << 10;
-  const auto can_double = [&] {
-    const int64_t blocks = 2 * shape.cluster_blocks;
-    return rows * blocks * shape.block_threads <= thread_goal && row_bytes / blocks >= least_bytes;
+  // A cluster of 16 takes up one of the chip's few groups of processors.
+  const bool widest = work == Work::kDense || (!long_list && (long_rows || rows <= 8));
+  const int32_t most_blocks = std::min(device.cluster_blocks, widest ? 16 : 8);
+  const auto split_while = [&](auto too_few) {
+    while (shape.cluster_blocks < most_blocks && too_few(shape.cluster_blocks)) {
+      shape.cluster_blocks *= 2;
+    }
   };
-  const int32_t most_blocks = std::min(device.cluster_blocks, sparse && lists ? 8 : 16);
-  while (shape.cluster_blocks < most_blocks &&
-         (can_double() || row_bytes / shape.cluster_blocks > most_bytes)) {
-    shape.cluster_blocks *= 2;
+  // To occupy idle processors:
+  split_while([&](int64_t blocks) {
+    const int64_t threads = 2 * blocks * shape.block_threads;
+    return rows * threads <= processors * (sparse ? 512 : 1024) &&
+           row_bytes / threads >= (sparse ? 32 : 16);
+  });
+  // To even out the load:
+  if (!sparse && !many_rows) split_while([&](int n) { return n < 8 && row_bytes > 128 << 10; });
+  if (work == Work::kRace) split_while([&](int n) { return n < 2 && row_bytes > 32 << 10; });
+  // To stay in L2 between passes:
+  if (work == Work::kDense) {
+    split_while([&](int n) { return row_bytes / n > (long_list ? 256 << 10 : 64 << 10); });
   }
 
   if (device.cluster_blocks == 1 && row_bytes > 32 << 10) {
-    // Without clusters, only a larger block can do either.
+    // Without clusters, only a larger block can do any of that.
     if (!sparse) shape.block_threads = 512;
-    if (rows <= processors) shape.block_threads = 1024;
+    if (!many_rows) shape.block_threads = 1024;
+  } else if (sparse && !many_rows && 2 * rows > processors && row_bytes > 32 << 10) {
+    shape = {long_rows ? 1024 : 512, 1};  // a processor a row, with nothing to exchange
+  } else if (!sparse && long_rows && 2 * rows * shape.cluster_blocks <= processors) {
+    shape.block_threads = 512;
   }
   // Many small blocks hide each other's serial steps best.
   if (sparse && !lists && rows > 4 * processors) shape.block_threads = 128;

@@ -84,10 +84,12 @@ struct alignas(16) Packet<Logit, true> {
 
   JAX_SAMPLE_INLINE void keep(uint32_t bits) {
     constexpr uint32_t kForbidden = kHalf ? 0xfc00fc00 : 0xff80ff80;
-    const uint32_t spread = (bits & 0xff) * 0x8001;  // bit i + 1 again at i + 16
 #pragma unroll
     for (int at = 0; at < kPairs; ++at) {
-      const uint32_t allowed = (spread >> 2 * at & 0x10001) * 0xffff;
+      // Four bits become the signs of four bytes, and two of those each fill half a word.
+      const uint32_t signs = at < 2 ? (bits & 0xf) * 0x10204080 : (bits & 0xf0) * 0x01020408;
+      uint32_t allowed;
+      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(allowed) : "r"(signs), "r"(at % 2 ? 0xbbaa : 0x9988));
       pairs[at] = (pairs[at] & allowed) | (kForbidden & ~allowed);
     }
   }

@@ -2,11 +2,12 @@
 // and keeps its own copy of the short list.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include "core/streamed_row.h"
 #include "cuda/fused/bounds.cuh"
-#include "cuda/fused/contestant.cuh"
+#include "cuda/fused/contest.cuh"
+#include "cuda/fused/race.cuh"
+#include "cuda/fused/shelf.cuh"
+#include "cuda/fused/tally.cuh"
 
 namespace jax_sample::cuda {
 
@@ -21,11 +22,12 @@ class Passes {
  public:
   using Value = ValueOf<Logit>;
   using Rank = RankOf<Value>;
+  using Shelf = WarpShelf<Value>;
 
   JAX_SAMPLE_INLINE Passes(Logits<Logit> logits, StaticShared& shared, Block& block)
       : reader_(logits), shared_(shared), block_(block), cluster_(block, shared.blocks) {}
 
-  JAX_SAMPLE_INLINE uint32_t lane() const { return Cluster::lane(); }
+  JAX_SAMPLE_INLINE uint32_t lane() const { return reader_.lane(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return Cluster::lanes(); }
   JAX_SAMPLE_INLINE uint32_t list_capacity() const { return blockDim.x; }
   JAX_SAMPLE_INLINE int bin_bits() const { return Histogram<Rank>::bin_bits(); }
@@ -35,17 +37,25 @@ class Passes {
   // A second round of the draw costs a block about as much as hashing this many tokens.
   JAX_SAMPLE_INLINE bool pruning_pays() const { return reader_.size() > 2048 * Cluster::blocks(); }
 
-  JAX_SAMPLE_INLINE Value maximum() {
+  JAX_SAMPLE_INLINE void prefetch() const { reader_.prefetch(); }
+
+  JAX_SAMPLE_INLINE FirstPass<Value> scan() {
     thread_max_ = reader_.scan_maxima();
     cluster_.join();
-    __pipeline_wait_prior(0);  // the settings, which the barrier below then shows to all
-    return Order<Value>::value_of_key(cluster_.reduce<Max>(Order<Value>::key_or_nan(thread_max_)));
+    return {
+        Order<Value>::value_of_key(cluster_.reduce<Max>(Order<Value>::key_or_nan(thread_max_)))};
+  }
+
+  JAX_SAMPLE_INLINE FirstPass<Value> race(const Noise& noise, float temperature) {
+    cluster_.join();  // which empties L1
+    prefetch();
+    return cuda::race(cluster_, reader_, noise, temperature, thread_max_);
   }
 
   JAX_SAMPLE_INLINE Rank first(Value max) {
     uint32_t first = kLastIndex;
-    reader_.for_each_in({Order<Value>::at_least(max), Order<Value>::at_most(max)},
-                        [&](Value, uint32_t token, Rank) { first = lesser(first, token); });
+    for_each_in(reader_.for_a_pass(), {Order<Value>::at_least(max), Order<Value>::kNothing},
+                [&](Value, uint32_t token, Rank) { first = lesser(first, token); });
     return Order<Value>::rank(max, cluster_.reduce<Min>(first));
   }
 
@@ -54,15 +64,15 @@ class Passes {
   }
 
   JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale) {
-    return bracket_from_counts(block_, cluster_, reader_, share, scale);
+    return bracket_from_counts(block_, cluster_, reader_.for_a_pass(), share, scale);
   }
 
   JAX_SAMPLE_INLINE Gathered<Value> gather(Window<Value> window) {
-    if (threadIdx.x == 0) shared_.gathered = 0;
+    if (thread_number() == 0) shared_.gathered = 0;
     __syncthreads();
     Rank* found = Cluster::is_shared() ? list() : unsorted();
     Window<Value> extent = {window.highest, window.lowest};
-    reader_.for_each_in(window, [&](Value, int32_t, Rank rank) {
+    for_each_in(reader_.for_a_pass(), window, [&](Value, int32_t, Rank rank) {
       const uint32_t position = atomicAdd(&shared_.gathered, 1);
       if (position < list_capacity()) found[position] = rank;
       extent = {lesser(extent.lowest, rank), greater(extent.highest, rank)};
@@ -80,25 +90,25 @@ class Passes {
   // spare.
   JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
     const int helper_bits = lesser(bin_bits() - (32 - __clz(count - 1)), 5);
-    const uint32_t helpers = 1 << helper_bits, item = threadIdx.x >> helper_bits;
+    const uint32_t helpers = 1 << helper_bits, item = thread_number() >> helper_bits;
     const Rank rank = item < count ? unsorted()[item] : 0;
     uint32_t ahead = 0;
     if (item < count) {
 #pragma unroll 4
-      for (uint32_t other = threadIdx.x & (helpers - 1); other < count; other += helpers) {
+      for (uint32_t other = thread_number() & (helpers - 1); other < count; other += helpers) {
         ahead += unsorted()[other] > rank;
       }
     }
     for (uint32_t step = 1; step < helpers; step *= 2)
       ahead += __shfl_xor_sync(kAllLanes, ahead, step);
-    if (item < count && (threadIdx.x & (helpers - 1)) == 0) list()[ahead] = rank;
+    if (item < count && (thread_number() & (helpers - 1)) == 0) list()[ahead] = rank;
     __syncthreads();
 
     // That frees the processor for other rows. A shared row has processors to spare.
     if (last_use && !Cluster::is_shared()) block_.shrink_to(count);
-    const bool listed = threadIdx.x < count;
-    const Weight weight = listed ? scale.weight(Order<Value>::value(list()[threadIdx.x])) : 0;
-    running_weights()[threadIdx.x] = block_.running_sum(weight).through_mine;
+    const bool listed = thread_number() < count;
+    const Weight weight = listed ? scale.weight(Order<Value>::value(list()[thread_number()])) : 0;
+    running_weights()[thread_number()] = block_.running_sum(weight).through_mine;
     __syncthreads();
   }
 
@@ -110,38 +120,33 @@ class Passes {
   JAX_SAMPLE_INLINE FoundBin find_bin(Window<Value> window, int shift,
                                       const Measure<Value>& measure, Weight target) {
     Histogram<Rank> histogram;
-    reader_.for_each_in(window, [&](Value logit, int32_t, Rank rank) {
+    for_each_in(reader_.for_a_pass(), window, [&](Value logit, int32_t, Rank rank) {
       const uint32_t bin = uint32_t((window.highest - rank) >> shift);
       measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
     });
     const Weight mine = histogram.template total<Weight>(cluster_);
     const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
-    const bool passed = block_.running_sum(mine).through_mine < target && threadIdx.x < last;
+    const bool passed = block_.running_sum(mine).through_mine < target && thread_number() < last;
     return {block_.count(passed), block_.reduce<Sum>(passed ? mine : 0)};
   }
 
-  JAX_SAMPLE_INLINE Tally tally(Window<Value> window, const Scale<Value>& scale) {
-    Weight weight = 0;
-    uint32_t count = 0;
-    reader_.for_each_in(
-        window, [&](Value logit, int32_t, Rank) { weight += scale.weight(logit), ++count; });
-    return cluster_.reduce<Sum>(Tally{weight, count});
+  JAX_SAMPLE_INLINE Tallies tallies(Rank outer, Rank inner, const Scale<Value>& scale) {
+    Tallies own = {};
+    if (outer == Order<Value>::at_least(Order<Value>::kLowestFinite)) {
+      own = tally_row(reader_.for_a_pass(), inner, scale);
+    } else {
+      for_each_in(reader_.for_a_pass(), {outer, Order<Value>::kNothing},
+                  [&](Value logit, int32_t, Rank rank) {
+                    const Weight weight = scale.weight(logit);
+                    own.outer += weight;
+                    if (rank >= inner) own.inner = own.inner + Tally{weight, 1};
+                  });
+    }
+    return cluster_.reduce<Sum>(own);
   }
 
-  JAX_SAMPLE_INLINE Tally tally_row(const Scale<Value>& scale) {
-    Weight weight = 0;
-    uint32_t count = 0;
-    reader_.for_each_logit(
-        [&](Value logit) { weight += scale.weight(logit), count += logit > -kInfinity; });
-    return cluster_.reduce<Sum>(Tally{weight, count});
-  }
-
-  JAX_SAMPLE_INLINE Entry contest(Window<float> window, const Draw& draw, Entry best) {
-    Contestant contestant(draw, best, Order<float>::value(window.highest));
-    reader_.for_each_in(
-        window, [&](uint32_t token) { return contestant.screen(token); },
-        [&](float logit, int32_t token, Rank) { contestant.enter(logit, token); });
-    return cluster_.reduce<Max>(contestant.finish());
+  JAX_SAMPLE_INLINE Entry contest(const Window<float>& window, const Draw& draw, Entry best) {
+    return cuda::contest(cluster_, reader_, window, draw, best);
   }
 
  private:

@@ -13,7 +13,7 @@ class WarpQueue {
 
   JAX_SAMPLE_INLINE explicit WarpQueue(uint32_t* block_storage)
       // The shuffle keeps the compiler from working this out again in every round.
-      : tokens_(block_storage + __shfl_sync(kAllLanes, threadIdx.x * kQueuedPerThread, 0)) {}
+      : tokens_(block_storage + __shfl_sync(kAllLanes, thread_number() * kQueuedPerThread, 0)) {}
 
   JAX_SAMPLE_INLINE uint32_t size() const { return size_; }
 

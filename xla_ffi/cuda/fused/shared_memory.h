@@ -20,7 +20,8 @@ struct SharedLayout {
   static constexpr uint32_t kBinParts = kBins + sizeof(uint64_t);
   static constexpr uint32_t kSectionMaxima = kBinParts + sizeof(uint64_t);
   static constexpr uint32_t kQueues = kSectionMaxima + kSectionsPerThread * sizeof(uint16_t);
-  static constexpr uint32_t kBytesPerThread = kQueues + kQueuedPerThread * sizeof(uint32_t);
+  static constexpr uint32_t kShelves = kQueues + kQueuedPerThread * sizeof(uint32_t);
+  static constexpr uint32_t kBytesPerThread = kShelves + sizeof(Rank);
 };
 
 #ifdef __CUDACC__

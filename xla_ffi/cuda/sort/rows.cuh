@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/problem.h"
-#include "core/sorted_row.h"
+#include "core/shelf.h"
 #include "cuda/team.cuh"
 
 namespace jax_sample::cuda {
@@ -51,6 +51,7 @@ class WholeSortedRow {
   JAX_SAMPLE_INLINE uint32_t lane() const { return threadIdx.x; }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return blockDim.x; }
   JAX_SAMPLE_INLINE Value at(int32_t token) const { return list_.logits.at(token); }
+  JAX_SAMPLE_INLINE PlainShelf<Value>& shelf() { return shelf_; }
   JAX_SAMPLE_INLINE Value maximum() const { return at(list_.token(0)); }  // a NaN sorts first
   JAX_SAMPLE_INLINE RankOf<Value> first() const { return list_.rank(0); }
 
@@ -59,8 +60,12 @@ class WholeSortedRow {
     return then(sorted_, greater(top_k ? sorted_.nth(top_k) : 0, scale.finite_cut()));
   }
 
-  JAX_SAMPLE_INLINE Tally tally(RankOf<Value> cut, const Scale<Value>& scale) {
-    return sorted_.tally(cut, scale);
+  JAX_SAMPLE_INLINE Tallies tallies(RankOf<Value> outer, RankOf<Value> inner,
+                                    const Scale<Value>& scale) {
+    const auto tally = [&](RankOf<Value> cut) {
+      return cut == Order<Value>::kNothing ? Tally{} : sorted_.tally(cut, scale);
+    };
+    return {tally(outer).weight, tally(inner)};
   }
 
   template <class Emit>
@@ -71,6 +76,7 @@ class WholeSortedRow {
  private:
   WholeList<Value> list_;
   Sorted sorted_;
+  PlainShelf<Value> shelf_;
 };
 
 }  // namespace jax_sample::cuda

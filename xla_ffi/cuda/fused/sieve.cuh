@@ -1,0 +1,108 @@
+// Finding the tokens of a row that can matter, and bringing them to full warps.
+#pragma once
+
+#include "cuda/fused/queue.cuh"
+#include "cuda/fused/reader.cuh"
+
+namespace jax_sample::cuda {
+
+// A number of neighbouring tokens that a thread works on together.
+template <int kTokens>
+using Run = std::integral_constant<int, kTokens>;
+
+// Calls visit(Run, first token, marks) for the tokens in `marked`, and for those that
+// next(marked, whether any are queued) puts there until it returns false. They come singly through
+// the warp's queue, or, where nearly all are marked and `kRun` is above 1, in runs from where they
+// lie.
+template <int kRun, class Logit, class Next, class Visit>
+JAX_SAMPLE_INLINE void for_each_marked(const Reader<Logit>& reader, Marked marked, Next next,
+                                       Visit visit) {
+  constexpr uint32_t kDenseEighths = 5;
+  WarpQueue queue(shared_array<uint32_t>(SharedLayout<RankOf<ValueOf<Logit>>>::kQueues));
+  const auto token_of = [&](uint32_t mark) { return reader.token_of(marked.first_token, mark); };
+  while (true) {
+    while (queue.size() < kWarp) {
+      const uint32_t total = warp_reduce<Sum>(uint32_t(__popc(marked.bits)));
+      if (total == 0) {
+        if (next(marked, queue.size() > 0)) continue;
+        break;
+      }
+      if constexpr (kRun > 1) {
+        const uint32_t anyones = __reduce_or_sync(kAllLanes, marked.bits);
+        uint32_t runs = 0;
+#pragma unroll
+        for (int at = 0; at < kRun; ++at) runs |= anyones >> at & ~0u / ((1u << kRun) - 1);
+        if (total > __popc(runs) * (kRun * kWarp * kDenseEighths / 8)) {
+#pragma unroll 1
+          for (; runs; runs &= runs - 1) {
+            const uint32_t mark = __ffs(runs) - 1;
+            visit(Run<kRun>(), token_of(mark), marked.bits >> mark);
+          }
+          marked.bits = 0;
+          continue;
+        }
+      }
+      const uint32_t taken = total > WarpQueue::kMostAtOnce ? marked.bits & 0xffff : marked.bits;
+      marked.bits ^= taken;
+      queue.add(taken, token_of);
+    }
+    if (queue.size() == 0) return;
+    const bool last = queue.size() < kWarp;
+    queue.drain([&](uint32_t token, bool queued) { visit(Run<1>(), token, queued); });
+    if (last) return;
+  }
+}
+
+// Marks the tokens in `window` and a few more, and visits them as above. Sections whose maximum
+// falls short are not read again.
+template <int kRun, class Logit, class Visit>
+JAX_SAMPLE_INLINE void for_each_near(const Reader<Logit>& reader,
+                                     const Window<ValueOf<Logit>>& window, Visit visit) {
+  using Value = ValueOf<Logit>;
+  // With fewer marks than this, a closer look costs more than it can save.
+  constexpr int kManyMarks = 4;
+  const Value least = Order<Value>::value(window.lowest);
+  const auto floor = Packet<Logit>::floor_of(least);
+  const uint32_t mine = reader.sections_reaching(least);
+  // Lanes go in step, which coalesces their loads, unless going alone saves many round trips.
+  const uint32_t anyones = __reduce_or_sync(kAllLanes, mine);
+  const bool alone = 3 * warp_reduce<Max>(uint32_t(__popc(mine))) <= 2 * __popc(anyones);
+  uint32_t sections = alone ? mine : anyones, step = 0;
+
+  const auto next = [&](Marked& marked, bool) {
+    if (!__any_sync(kAllLanes, sections)) return false;
+    const uint32_t load = (__ffs(sections) - 1) * reader.section_loads() + step;
+    const uint32_t first =
+        sections & -sections & mine ? reader.first_packet(load) : reader.packets();
+    if (++step == reader.section_loads()) step = 0, sections &= sections - 1;
+
+    const auto loaded = reader.fetch_unmasked(first);
+    uint32_t marks = Packet<Logit>::marks(loaded.packets, floor) & reader.present(first);
+    if (least == -kInfinity) {
+      marks = reader.present(first);  // even a NaN, which counts as -inf if it is forbidden
+    } else if (__popc(marks) >= kManyMarks) {
+      if (window.highest != Order<Value>::kNothing) {
+        const auto ceiling = Packet<Logit>::floor_of(Order<Value>::value_above(window.highest));
+        marks &= ~Packet<Logit>::marks(loaded.packets, ceiling);
+      }
+      marks &= reader.allowed(first);
+    }
+    marked = {marks, reader.first_token(first)};
+    return true;
+  };
+  for_each_marked<kRun>(reader, reader.edge(), next, visit);
+}
+
+// Calls visit(logit, token, rank) for the tokens in `window`, which may end in Order::kNothing.
+template <class Logit, class Visit>
+JAX_SAMPLE_INLINE void for_each_in(const Reader<Logit>& reader,
+                                   const Window<ValueOf<Logit>>& window, Visit visit) {
+  for_each_near<1>(reader, window, [&](Run<1>, uint32_t token, bool marked) {
+    if (!marked) return;
+    const auto logit = reader.at(token);  // from L1, where the load that marked it left it
+    const auto rank = Order<ValueOf<Logit>>::rank(logit, token);
+    if (window.contains(rank)) visit(logit, token, rank);
+  });
+}
+
+}  // namespace jax_sample::cuda
