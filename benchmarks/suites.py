@@ -120,8 +120,9 @@ def cliffs(models: Models) -> Iterator[Job]:
 def serving(models: Models) -> Iterator[Job]:
     """Log-probabilities, a bitmask and speculation."""
 
-    def report(key: jax.Array, logits: jax.Array, **settings: Any) -> jax.Array:
-        return jax_sample.sample_with_logprobs(key, logits, kind="raw", top_n=5, **settings).token
+    def report(key: jax.Array, logits: jax.Array, fields: int = 5, **settings: Any) -> jax.Array:
+        result = jax_sample.sample_with_logprobs(key, logits, kind="raw", top_n=5, **settings)
+        return jax.lax.optimization_barrier(result[:fields])[0]  # so that each counts as used
 
     def masked(key: jax.Array, given: Any, **settings: Any) -> jax.Array:
         return jax_sample.sample(key, given[0], bitmask=given[1], **settings)
@@ -136,6 +137,9 @@ def serving(models: Models) -> Iterator[Job]:
             yield cell.job(mode, "logprobs", functools.partial(report, **settings))
             job = cell.job(mode, "bitmask", functools.partial(masked, **settings))
             yield dataclasses.replace(job, inputs=[(logits, bitmask) for logits in cell.inputs])
+        yield cell.job(
+            "top_p", "no num_kept", functools.partial(report, fields=4, **MODES["top_p"])
+        )
         yield from _speculation(cell)
 
 

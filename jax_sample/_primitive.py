@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
 from . import _lowering
@@ -68,9 +68,23 @@ def _batch(
     return sample_p.bind(*operands, names=names, request=request), [0] * len(request.results)
 
 
+def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Drops `num_kept` if nothing reads it. It alone may need top-p's exact cut, which is slow."""
+    request = equation.params["request"]
+    results = {
+        name: variable
+        for name, variable, is_used in zip(request.results, equation.outvars, used, strict=True)
+        if is_used or name != "num_kept"
+    }
+    parameters = equation.params | {"request": request.but(results=tuple(results))}
+    smaller = equation.replace(outvars=list(results.values()), params=parameters)
+    return [any(used)] * len(equation.invars), smaller if any(used) else None
+
+
 sample_p.def_abstract_eval(_abstract_eval)
 sample_p.def_impl(_evaluate)
 batching.fancy_primitive_batchers[sample_p] = _batch
+partial_eval.dce_rules[sample_p] = _drop_unused
 mlir.register_lowering(sample_p, functools.partial(_lowering.lower, platform=None))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(

@@ -63,6 +63,17 @@ def test_one_custom_call(native):
     assert len(support.custom_calls(report, key(0), normal(3, 99))) == 1
 
 
+@pytest.mark.parametrize(("kind", "temperature"), [("raw", 1), ("raw", 0.8), ("filtered", 0.8)])
+def test_an_unused_num_kept_is_not_computed(route, kind, temperature):
+    logits = np.round(normal(200, 3001, scale=2))  # ties, so that top-p often doubts its winner
+    logits[:50] = support.hard_rows(np.random.default_rng(0), 50, 3001)
+    options = {"top_p": 0.7, "temperature": temperature, "implementation": route}
+    report = functools.partial(sample_with_logprobs, kind=kind, top_n=3, **options)
+    without = jax.jit(lambda *given: report(*given)[:-1])
+    assert_same(without(key(0), logits), report(key(0), logits)[:-1])
+    assert "num_kept" not in without.lower(key(0), logits).as_text()
+
+
 def plain_log_prob(logits, tokens, kind, kept):
     z = logits.astype(jnp.float32) / (1 if kind == "raw" else FILTERS["temperature"])
     logprobs = jax.nn.log_softmax(jnp.where(kept, z, -jnp.inf) if kind == "filtered" else z)

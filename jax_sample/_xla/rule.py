@@ -29,9 +29,7 @@ def solve_row(row: Tokens, vocab: int, operands: Arrays, request: Request) -> Ar
     if not request.all_greedy:
         kept |= ~settings.greedy & _filter(row, head, row_max, vocab, operands, request)
 
-    results = {"row_max": row_max}
-    if "num_kept" in request.results:
-        results["num_kept"] = head.sum(kept.astype(jnp.int32))
+    results = {"row_max": row_max, "num_kept": head.sum(kept.astype(jnp.int32))}
     if "key" in operands:
         z = _rows.kept_z(head.logits, kept, row_max, settings.draw_temperature)
         results["token"] = head.best(
