@@ -1,8 +1,9 @@
 """From a public function's arguments to the primitive's operands and request."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from . import _checks, _noise
 from ._checks import Shape
 from ._mesh import with_automatic_axes
-from ._request import WIDE_OPERANDS, Request
+from ._request import SETTINGS, WIDE_OPERANDS, Request
 
 Result = TypeVar("Result")
 
@@ -124,7 +125,21 @@ def compiled(body: Callable[..., Result]) -> Callable[..., Result]:
         }
         return with_automatic_axes(lambda arrays: body(arrays, request, *static), operands, rank)
 
-    return jax.jit(convert_and_run, static_argnums=range(1, body.__code__.co_argcount))
+    jitted = jax.jit(convert_and_run, static_argnums=range(1, body.__code__.co_argcount))
+
+    def run(arguments: dict[str, Any], *static: Any) -> Result:
+        with sending_settings(x for name, x in arguments.items() if name not in SETTINGS):
+            return jitted(arguments, *static)
+
+    return run
+
+
+def sending_settings(others: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Lets settings past a transfer guard: to the caller they are constants, and only we make them
+    operands, to spare compiles. If one of the `others` is on the host too, the guard stands."""
+    if any(isinstance(other, np.ndarray) for other in others):
+        return contextlib.nullcontext()
+    return jax.transfer_guard_host_to_device("allow")
 
 
 def _convert(name: str, value: Any, keep_float64: bool) -> jax.Array:

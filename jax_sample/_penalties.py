@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from . import _checks
+from ._call import sending_settings
 
 
 def apply_penalties(
@@ -36,8 +37,8 @@ def apply_penalties(
         _check_per_token("prompt_mask", prompt_mask, shape, "b", "bool")
     given = {"repetition": repetition, "presence": presence, "frequency": frequency}
     penalties = [_checks.per_row(n, _checks.floats(n, x), shape[:-1]) for n, x in given.items()]
-    result: jax.Array = _apply(logits, output_counts, prompt_mask, penalties)
-    return result
+    with sending_settings([logits, output_counts, prompt_mask]):
+        return _apply(logits, output_counts, prompt_mask, penalties)
 
 
 def _check_per_token(name: str, value: Any, shape: _checks.Shape, kinds: str, wanted: str) -> None:

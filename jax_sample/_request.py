@@ -15,6 +15,7 @@ Implementation = Literal["fused", "cub", "xla"]
 Kind = Literal["raw", "tempered", "filtered"]
 Mode = Literal["low", "high"]
 
+SETTINGS = ("temperature", "top_k", "top_p", "min_p", "random_val")
 WIDE_OPERANDS = ("logits", "bitmask", "key", "noise_place")
 
 RESULT_DTYPES = {

@@ -8,10 +8,8 @@ from jax.typing import ArrayLike
 
 from . import _checks, _noise, _primitive, _rows
 from ._call import Call, compiled
-from ._request import CUT_RESULTS, Arrays, Implementation, Mode, Request
+from ._request import CUT_RESULTS, SETTINGS, Arrays, Implementation, Mode, Request
 from ._sample import apply_cut
-
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
 
 class VerifiedDraft(NamedTuple):
@@ -86,7 +84,7 @@ def _verify_draft(operands: Arrays, request: Request) -> VerifiedDraft:
     drafted = (draft >= 0) & (draft < vocab)
 
     rows = {name: operands[name] for name in ("logits", "bitmask") if name in operands}
-    settings = {name: operands[name] for name in _SETTINGS if name in operands}
+    settings = {name: operands[name] for name in SETTINGS if name in operands}
     target = _primitive.solve(
         rows | {name: x[..., None] for name, x in settings.items()} | {"given_token": draft},
         request.but(batch=draft.shape, results=("logprob", *CUT_RESULTS), noise_axes=()),

@@ -6,6 +6,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import hypothesis
 import jax
 import pytest
+import transfer_guard
 
 from jax_sample import _native, _request
 
@@ -29,6 +30,12 @@ else:
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--transfer-guard", action="store_true", help="guard every public call")
+
+
+def pytest_configure(config):
+    if config.getoption("--transfer-guard"):
+        transfer_guard.install()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,6 +12,7 @@ from support import assert_same, custom_calls, key, keys, normal
 from jax_sample import (
     _lowering,
     _native,
+    _sample,
     filter_logits,
     log_prob,
     random_sample,
@@ -176,4 +177,12 @@ def test_no_hidden_transfers(implementation):
             sample(**given, implementation=implementation),
             constant(given["key"], given["logits"]),
         )
+        eager = constant.__wrapped__(given["key"], given["logits"])
     assert_same(got, expected)
+    assert_same(eager, expected[1])
+
+
+def test_a_transfer_guard_still_stops_logits_on_the_host():
+    words, logits = jax.device_put(key(0)), normal(2, 70)
+    with jax.transfer_guard("disallow"), pytest.raises(Exception, match="host-to-device"):
+        _sample.sample(words, logits, top_k=5)
