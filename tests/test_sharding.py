@@ -118,11 +118,13 @@ def test_an_uneven_split(implementation):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_vocabulary_under_plain_jit(implementation, kind):
     logits, options = normal(4, 304), {"top_p": 0.9, "implementation": implementation}
-    sharded = jax.device_put(
-        logits, NamedSharding(make_mesh(kind, data=2, model=4), P("data", "model"))
+    mesh = make_mesh(kind, data=2, model=4)
+    words = jax.device_put(key(0), NamedSharding(mesh, P()))
+    sharded = jax.device_put(logits, NamedSharding(mesh, P("data", "model")))
+    assert_same(
+        jax_sample.sample(words, sharded, **options), jax_sample.sample(key(0), logits, **options)
     )
-    for function in (functools.partial(jax_sample.sample, key(0)), jax_sample.filter_logits):
-        assert_agree(function(sharded, **options), function(logits, **options))
+    assert_agree(*(jax_sample.filter_logits(x, **options) for x in (sharded, logits)))
 
 
 def split_over_model(function, mesh, rows=None):
