@@ -68,8 +68,9 @@ def _batch(
     return sample_p.bind(*operands, names=names, request=request), [0] * len(request.results)
 
 
-def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Drops `num_kept` if nothing reads it. It alone may need top-p's exact cut, which is slow."""
+    equation: JaxprEqn = rest[-1]  # jax 0.12 passes the live inputs before it
     request = equation.params["request"]
     results = {
         name: variable

@@ -47,7 +47,8 @@ def test_scores_that_all_but_tie_have_one_winner_in_any_batch(native, filters):
 def test_the_least_and_the_most_noise(route, filters, seed, token, uniform):
     """The token wins in the first row and loses in the second, by 0.001."""
     words = np.uint32([0, seed])
-    assert np.array(jax.random.uniform(support.threefry_key(words), (VOCAB,)))[token] == uniform
+    uniforms = jax.random.uniform(support.threefry_key(words), (VOCAB,), np.float32)
+    assert np.array(uniforms)[token] == uniform
     noise = support.gumbel(words, (VOCAB,))
     logits = np.full((2, VOCAB), -50, np.float32)
     logits[:, 3], logits[:, token] = -noise[3], np.float32([1e-3, -1e-3]) - noise[token]

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import support
 
 import jax_sample
 
@@ -158,8 +159,9 @@ def test_a_model_accepts_all_of_its_own_drafts(folder):
 def test_the_sort_based_sampler_is_a_fair_baseline(import_example, settings):
     logits = 2 * np.random.default_rng(0).normal(size=(64, 500)).astype(np.float32)
     sort_sample = jax.jit(functools.partial(import_example("generate").sort_sample, **settings))
-    expected = jax_sample.sample(jax.random.key(0), logits, **settings)
-    np.testing.assert_array_equal(sort_sample(jax.random.key(0), logits), expected)
+    expected = jax_sample.sample(support.key(0), logits, **settings)
+    got = sort_sample(support.threefry_key(support.key(0)), logits)
+    np.testing.assert_array_equal(got, expected)
 
 
 def test_random_weights_have_the_shapes_of_real_ones(import_example, folder):

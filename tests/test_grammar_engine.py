@@ -8,6 +8,7 @@ import string
 import jax
 import numpy as np
 import pytest
+import support
 
 import jax_sample
 
@@ -83,10 +84,10 @@ def test_tokens_are_categoricals_on_the_masked_logits(bitmask, vocab, implementa
     logits[:, VOCAB:] = 100  # Padding would win every draw that it was let into.
     shape = (64, len(logits))
     tokens = jax_sample.sample(
-        jax.random.key(0), logits, bitmask=bitmask, shape=shape, implementation=implementation
+        support.key(0), logits, bitmask=bitmask, shape=shape, implementation=implementation
     )
     allowed_logits = np.broadcast_to(masked(logits, bitmask), (*shape, vocab))
-    np.testing.assert_array_equal(tokens, jax.random.categorical(jax.random.key(0), allowed_logits))
+    np.testing.assert_array_equal(tokens, support.categorical(support.key(0), allowed_logits))
     assert np.max(tokens) < VOCAB
 
 
