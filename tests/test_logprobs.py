@@ -70,7 +70,9 @@ def test_an_unused_num_kept_is_not_computed(route, kind, temperature):
     options = {"top_p": 0.7, "temperature": temperature, "implementation": route}
     report = functools.partial(sample_with_logprobs, kind=kind, top_n=3, **options)
     without = jax.jit(lambda *given: report(*given)[:-1])
-    assert_same(without(key(0), logits), report(key(0), logits)[:-1])
+    tolerance = 1e-5 if route == "xla" else 0  # XLA may round two programs differently
+    for got, expected in zip(without(key(0), logits), report(key(0), logits)[:-1], strict=True):
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
     assert "num_kept" not in without.lower(key(0), logits).as_text()
 
 
