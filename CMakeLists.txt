@@ -61,7 +61,8 @@ if(JAX_SAMPLE_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "Machine code for these, and PTX for later cards")
   enable_language(CUDA)
 
-  add_library(cuda_kernels STATIC xla_ffi/cuda/sort/plan.cu xla_ffi/cuda/fused/plan.cc)
+  add_library(cuda_kernels STATIC
+              xla_ffi/cuda/sort/plan.cu xla_ffi/cuda/fused/plan.cc xla_ffi/cuda/tiled/launch.cu)
   target_include_directories(cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   foreach(logit jax_sample::Float16 jax_sample::BFloat16 float double)
     string(MAKE_C_IDENTIFIER "fused_${logit}" name)

@@ -89,15 +89,16 @@ def no_clusters(models: Models) -> Iterator[Job]:
 
 
 def per_row(models: Models) -> Iterator[Job]:
-    """Traced settings and a key for each row, and a batch that mixes the modes."""
+    """A key for each row, and traced settings: a mode's own, or all four, as in a server."""
     off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
     for cell in cells(first_and_last(models), ("bfloat16",), GPU_ROWS):
-        rows = {mode: [settings] * cell.rows for mode, settings in MODES.items()}
+        rows = {(mode, "per row"): [settings] * cell.rows for mode, settings in MODES.items()}
+        rows |= {(mode, "all traced"): [off | own] * cell.rows for mode, own in MODES.items()}
         modes = np.random.default_rng(0).permutation(cell.rows) % len(MODES)
-        rows["mixed"] = [off | [*MODES.values()][mode] for mode in modes]
-        for mode, each in rows.items():
+        rows["mixed", "all traced"] = [off | [*MODES.values()][mode] for mode in modes]
+        for (mode, by), each in rows.items():
             traced = {name: jnp.asarray(np.array([row[name] for row in each])) for name in each[0]}
-            job = cell.job(mode, "per row", lambda key, x: jax_sample.sample(key, x[0], **x[1]))
+            job = cell.job(mode, by, lambda key, x: jax_sample.sample(key, x[0], **x[1]))
             inputs = [(logits, traced) for logits in cell.inputs]
             yield dataclasses.replace(job, inputs=inputs, key_shape=(cell.rows,))
 
@@ -112,7 +113,10 @@ def cliffs(models: Models) -> Iterator[Job]:
         for mode, settings in extremes.items():
             yield from cell.ours_and_jax(mode, settings)
     kinds = ("flat", "ascending", "tied") + (() if on_gpu else ("descending",))
-    for cell in cells({k: workloads.awkward(k, models[model].shape[1]) for k in kinds}, *shapes):
+    awkward = {kind: workloads.awkward(kind, models[model].shape[1]) for kind in kinds}
+    if on_gpu:  # whose tiled draw gains from frequent tokens that come first
+        awkward["shuffled"] = np.random.default_rng(0).permutation(models[model], axis=1)
+    for cell in cells(awkward, *shapes):
         for mode, settings in MODES.items():
             yield from cell.ours_and_jax(mode, settings)
 

@@ -1,6 +1,5 @@
 """Emits the FFI call. It is a primitive of its own because `ffi_call` takes no sharding rule."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +9,21 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from . import _native
+from . import _native, _workspace
 from ._request import RESULT_DTYPES, WIDE_OPERANDS, Arrays, Request
 
 _call_p = Primitive("jax_sample_call")
 _call_p.multiple_results = True
 
 
-def custom_call(operands: Arrays, request: Request, partitioned_axes: int) -> list[jax.Array]:
+def custom_call(
+    operands: Arrays, request: Request, platform: str | None, partitioned_axes: int
+) -> list[jax.Array]:
     """Runs `request.implementation`. XLA may split the first `partitioned_axes` among devices."""
     results = {name: (request.shape_of(name), RESULT_DTYPES[name]) for name in request.results}
-    if request.implementation == "cub":
+    if platform == "cuda" and (shape := _workspace.shape(operands, request, partitioned_axes)):
         # An extra result, so that XLA plans it and a CUDA graph can replay its address.
-        vocab = operands["logits"].shape[-1]
-        results["workspace"] = (_workspace_shape(request.batch, vocab, partitioned_axes), jnp.uint8)
+        results["workspace"] = (shape, jnp.uint8)
     arrays = _call_p.bind(
         # XLA's partitioner takes an operand with only batch axes for a replicated one, and may then
         # gather the others.
@@ -34,13 +34,6 @@ def custom_call(operands: Arrays, request: Request, partitioned_axes: int) -> li
         partitioned_axes=partitioned_axes,
     )
     return list(arrays[: len(request.results)])
-
-
-def _workspace_shape(batch: tuple[Any, ...], vocab: int, partitioned_axes: int) -> tuple[Any, ...]:
-    """Along axes whose size only the handler learns, each row gets a workspace of its own."""
-    symbolic = any(jax.export.is_symbolic_dim(size) for size in batch)
-    axes = len(batch) if symbolic else partitioned_axes
-    return (*batch[:axes], _native.cpu.sort_workspace_size(math.prod(batch[axes:]), vocab))
 
 
 def _abstract_eval(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:

@@ -31,8 +31,8 @@ def lower(
             results = rule.solve(operands, request, _may_be_partitioned(ctx, request))
             return [results[name] for name in request.results]
         if _may_be_partitioned(ctx, request):
-            return _call_row_by_row(operands, request)
-        return custom_call(operands, request, partitioned_axes=0)
+            return _call_row_by_row(operands, request, platform)
+        return custom_call(operands, request, platform, partitioned_axes=0)
 
     return mlir.lower_fun(solve)(ctx, *values)
 
@@ -75,7 +75,7 @@ def _may_be_partitioned(ctx: mlir.LoweringRuleContext, request: Request) -> bool
     return context.num_devices > 1
 
 
-def _call_row_by_row(operands: Arrays, request: Request) -> list[jax.Array]:
+def _call_row_by_row(operands: Arrays, request: Request, platform: str | None) -> list[jax.Array]:
     """A call that XLA's partitioner can slice: it cuts every operand alike along the leading axes.
 
     So each row gets its own copy of what was shared, and is told its place in the noise. Axes that
@@ -96,6 +96,7 @@ def _call_row_by_row(operands: Arrays, request: Request) -> list[jax.Array]:
     results = custom_call(
         {name: spread(operand) for name, operand in operands.items()},
         request.but(batch=tuple(request.batch[at] for at in order), noise_axes=()),
+        platform,
         partitioned_axes=len(cut),
     )
     return [jnp.moveaxis(result, range(rank), order) for result in results]

@@ -76,10 +76,10 @@ def _index_dtype(value: DTypeLike, vocab: int) -> np.dtype:
 def workspace_size(
     shape: Sequence[int], dtype: DTypeLike, *, implementation: Implementation | None = "cub"
 ) -> int:
-    """The bytes of scratch that a native call on logits of this shape and type takes from XLA.
+    """The bytes of scratch that `random_sample` takes from XLA for logits of this shape and type.
 
-    It needs no GPU. "fused" takes none, and "xla" has only what XLA plans for itself, so
-    both give 0. The value may change between releases.
+    It needs no GPU. "cub" takes as much in any call. "fused" takes none here, and "xla" has only
+    what XLA plans for itself, so both give 0. The value may change between releases.
     """
     shape = _checks.sizes("shape", shape)
     _checks.logits_type("logits", shape, _dtype("dtype", dtype))

@@ -26,6 +26,12 @@ if ON_GPU:
     }
 else:
     TUNINGS = {name: {"instruction_set": name} for name in _native.cpu.instruction_sets()[:-1]}
+# A test of the draw itself takes `draw_route`, which adds the GPU's other ways to make it.
+DRAW_TUNINGS = {
+    "1x256": {"cluster_blocks": 1, "block_threads": 256},
+    "block-heats": {"block_tiles": 1},
+    "warp-heats": {"block_tiles": 8},
+}
 
 
 def pytest_addoption(parser):
@@ -56,11 +62,18 @@ def native(request):
     return request.param
 
 
-@pytest.fixture(params=[*IMPLEMENTATIONS, *(f"fused:{name}" for name in TUNINGS)])
-def route(request, monkeypatch):
-    name, _, tuning = request.param.partition(":")
-    monkeypatch.setattr(_request, "TUNING", TUNINGS.get(tuning, {}))
-    return name
+def _route_fixture(tunings):
+    @pytest.fixture(params=[*IMPLEMENTATIONS, *(f"fused:{name}" for name in tunings)])
+    def fixture(request, monkeypatch):
+        name, _, tuning = request.param.partition(":")
+        monkeypatch.setattr(_request, "TUNING", tunings.get(tuning, {}))
+        return name
+
+    return fixture
+
+
+route = _route_fixture(TUNINGS)
+draw_route = _route_fixture(TUNINGS | DRAW_TUNINGS if ON_GPU else TUNINGS)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,6 +1,6 @@
 """`jax.export`, and the stored programs that every later release must still run.
 
-`python tests/test_export.py` stores one for each FFI target that has none. Never rewrite one.
+`python tests/test_export.py` stores those that are missing. Never rewrite one.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ import jax_sample
 from jax_sample import _native
 
 STORED = Path(__file__).parent / "exported"
+STORED_TILES = STORED / "jax_sample_fused_v1_tiles"
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
 BITMASK = np.full(10, -5, np.int32)
 needs_cuda_module = pytest.mark.skipif(not _native.BUILT["cuda"], reason="no CUDA module")
@@ -46,11 +47,17 @@ def every_function(words, logits, implementation=None):
     }
 
 
-def export(function, platforms, rows="rows"):
+def tiled_draws(words, logits, implementation=None):
+    """Those that take a workspace on a GPU, if the rows are long."""
+    ways = [{}, {"min_p": 0.01}, {"temperature": 0}]
+    return [jax_sample.sample(words, logits, **way, implementation=implementation) for way in ways]
+
+
+def export(function, platforms, rows="rows", vocab=301):
     checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in _native.TARGETS.values()]
     shapes = (
         jax.ShapeDtypeStruct((2,), jnp.uint32),
-        jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, 301"), jnp.float32),
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, {vocab}"), jnp.float32),
     )
     return jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=checks)(
         *shapes
@@ -70,6 +77,14 @@ def test_a_stored_program_still_runs(native):
     exported = jax.export.deserialize(bytearray((STORED / _native.TARGETS[native]).read_bytes()))
     for rows in (1, 5):
         check_every_function(exported, rows)
+
+
+def test_a_stored_program_with_tiles_still_runs():
+    exported = jax.export.deserialize(bytearray(STORED_TILES.read_bytes()))
+    assert f"?x{_native.cpu.tile_workspace_size(1, 5120)}xui8" in exported.mlir_module()
+    for rows in (1, 300):
+        given = np.uint32([1, 2]), normal(rows, 5120)
+        assert_same(exported.call(*given), tiled_draws(*given, "xla"))
 
 
 def test_every_target_has_a_stored_program():
@@ -133,13 +148,13 @@ def test_in_another_process():
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items():
-        with (
-            contextlib.suppress(FileExistsError),
-            (STORED / _native.TARGETS[name]).open("xb") as file,
-        ):
-            file.write(
-                export(
-                    functools.partial(every_function, implementation=name), platforms
-                ).serialize()
-            )
+    programs = {
+        STORED / _native.TARGETS[name]: export(
+            functools.partial(every_function, implementation=name), platforms
+        )
+        for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items()
+    }
+    programs[STORED_TILES] = export(tiled_draws, ("cpu", "cuda"), vocab=5120)
+    for path, program in programs.items():
+        with contextlib.suppress(FileExistsError), path.open("xb") as file:
+            file.write(program.serialize())

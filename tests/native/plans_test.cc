@@ -6,6 +6,7 @@
 #include "cases.h"
 #include "cuda/fused/plan.h"
 #include "cuda/sort/plan.h"
+#include "cuda/tiled/launch.h"
 
 namespace jax_sample::test {
 namespace {
@@ -68,6 +69,11 @@ struct Job : Case<DeviceMemory> {
         .run(problem, nullptr, 0, stream);
   }
 
+  Status tile(cuda::LaunchOverrides shape = {}) {
+    const cuda::FusedPlan plan(problem.batch.rows, problem.vocab, problem.type, shape);
+    return plan.run(problem, memory.allocate(plan.workspace_size()), plan.workspace_size(), stream);
+  }
+
   cuda::SortPlan sort_plan;
   DeviceMemory memory;
   char* workspace;
@@ -86,6 +92,39 @@ void test_agreement(Checks& checks, Job& job, const std::vector<cuda::LaunchOver
   must(cudaMemsetAsync(job.workspace, 0xff, job.sort_plan.workspace_size(), job.stream));
   must(job.sort());
   checks.expect_same(job.take_results(), sorted, "a workspace full of garbage", job.problem);
+}
+
+void test_tiles(Checks& checks, Job& job) {
+  checks.expect(cuda::suits_tiles(job.problem), "the problem suits tiles", job.problem);
+  must(job.sort());
+  const Results sorted = job.take_results();
+  for (const cuda::LaunchOverrides shape :
+       {cuda::LaunchOverrides{0, 0, 1}, {0, 0, 4}, {0, 1, 16}}) {
+    must(job.tile(shape));
+    const std::string what = "blocks of " + std::to_string(shape.block_tiles) + " tiles";
+    checks.expect_same(job.take_results(), sorted, what.c_str(), job.problem);
+  }
+}
+
+void test_tiled_draws(Checks& checks, Job& job) {
+  Problem& p = job.problem;
+  p.top_k = {}, p.top_p = {}, p.high_noise = false;
+  test_tiles(checks, job);
+  p.min_p = {};
+  test_tiles(checks, job);
+
+  // Every other row starts its stream, and the rest have a multiple of 2^32 among their counters.
+  std::vector<uint32_t> places;
+  for (uint64_t row = 0; row < p.batch.rows; ++row) {
+    const uint32_t stretch = row % 2 ? 0 : ((row % p.vocab) << 32) / p.vocab;
+    places.insert(places.end(), {stretch, 0});
+  }
+  p.noise_place = {job.memory.copy(places), 1};
+  test_tiles(checks, job);
+
+  p.temperature = {job.memory.copy(std::vector<float>{0}), 0};
+  p.all_greedy = true;
+  test_tiles(checks, job);
 }
 
 void test_greedy_path(Checks& checks, Job& job) {
@@ -128,6 +167,14 @@ void test_refusals(Checks& checks) {
   const Status other = cuda::SortPlan(2, 100, LogitType::kFloat32)
                            .run(job.problem, job.workspace, needed, job.stream);
   checks.expect(!other.ok(), "a plan refuses another shape", job.problem);
+
+  job.problem.top_k = {}, job.problem.top_p = {}, job.problem.high_noise = false;
+  const cuda::FusedPlan plan(3, 100, LogitType::kFloat32);
+  void* aligned = job.memory.allocate(plan.workspace_size());
+  checks.expect(!plan.run(job.problem, aligned, plan.workspace_size() - 1, job.stream).ok(),
+                "tiles refuse a small workspace", job.problem);
+  checks.expect(!plan.run(job.problem, job.workspace, needed, job.stream).ok(),
+                "tiles refuse a misaligned workspace", job.problem);
 }
 
 }  // namespace
@@ -152,6 +199,11 @@ int main(int argc, char** argv) {
       test_agreement(checks, job, shapes);
       if (task != Task::kRandomSample && vocab > 100) test_no_filter(checks, job, shapes);
       if (vocab < 100 || !small) test_greedy_path(checks, job);
+      if (task != Task::kSample) continue;
+      for (int variant = 0; variant < (small ? 2 : 4); ++variant) {
+        Job tiled(type, task, job.problem.batch.rows, vocab + 2048 * variant, ++seed);
+        test_tiled_draws(checks, tiled);
+      }
     }
   });
   test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);

@@ -3,6 +3,7 @@
 
 #include "binding/decode.h"
 #include "core/sort_workspace.h"
+#include "core/tile_workspace.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/sampler.h"
 
@@ -42,4 +43,5 @@ NB_MODULE(_cpu, module) {
   });
   module.def("sort_workspace_size",
              [](int64_t rows, int64_t vocab) { return SortWorkspace(rows, vocab).bytes; });
+  module.def("tile_workspace_size", &tile_workspace_size);
 }

@@ -15,6 +15,7 @@ Status run_fused(ffi::RemainingArgs operands, ffi::RemainingRets results,
   cuda::LaunchOverrides overrides;
   JAX_SAMPLE_TRY(read_attribute(attributes, "block_threads", overrides.block_threads));
   JAX_SAMPLE_TRY(read_attribute(attributes, "cluster_blocks", overrides.cluster_blocks));
+  JAX_SAMPLE_TRY(read_attribute(attributes, "block_tiles", overrides.block_tiles));
   const Problem& problem = call.problem;
   return cuda::FusedPlan(problem.batch.rows, problem.vocab, problem.type, overrides)
       .run(problem, call.workspace, call.workspace_bytes, stream);

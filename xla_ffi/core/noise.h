@@ -27,15 +27,15 @@ JAX_SAMPLE_INLINE Words random_bits(uint32_t key0, uint32_t key1, Words hi, Word
   const uint32_t key2 = key0 ^ key1 ^ 0x1bd11bda;
   Words a = plus_key(hi, key0), b = lo + key1;
   threefry_rounds<13, 15, 26, 6>(a, b);
-  a = plus_key(a, key1), b += key2 + 1;
+  a = plus_key(a, key1), b = plus_key(b, key2 + 1);
   threefry_rounds<17, 29, 16, 24>(a, b);
-  a = plus_key(a, key2), b += key0 + 2;
+  a = plus_key(a, key2), b = plus_key(b, key0 + 2);
   threefry_rounds<13, 15, 26, 6>(a, b);
-  a = plus_key(a, key0), b += key1 + 3;
+  a = plus_key(a, key0), b = plus_key(b, key1 + 3);
   threefry_rounds<17, 29, 16, 24>(a, b);
-  a = plus_key(a, key1), b += key2 + 4;
+  a = plus_key(a, key1), b = plus_key(b, key2 + 4);
   threefry_rounds<13, 15, 26, 6>(a, b);
-  return (a + key2) ^ (b + (key0 + 5));
+  return (a + key2) ^ plus_key(b, key0 + 5);
 }
 
 template <class Floats, class Words>

@@ -41,6 +41,11 @@ JAX_SAMPLE_INLINE float filter_temperature(const Problem& problem, const Setting
   return problem.temperature_last ? 1 : draw_temperature(s);
 }
 
+template <class Value>
+JAX_SAMPLE_INLINE RankOf<Value> min_p_cut(const Settings& s, const Scale<Value>& filter) {
+  return is_zero(s.min_p) ? 0 : filter.cut_at(accurate_log(s.min_p));
+}
+
 template <Task kTask, class Row>
 class Rule {
  public:
@@ -127,8 +132,7 @@ class Rule {
 
   // Also forgets a tally that no longer holds, or is not on the scale that the report needs.
   JAX_SAMPLE_INLINE Prefix<Value> after_min_p(Prefix<Value> kept) const {
-    const Rank likely =
-        is_zero(settings_.min_p) ? 0 : filter().cut_at(accurate_log(settings_.min_p));
+    const Rank likely = min_p_cut(settings_, filter());
     const bool holds = kTask == Task::kReport && likely <= kept.cut &&
                        tally_scale().temperature == filter().temperature;
     return {greater(kept.cut, likely), holds ? kept.tally : Tally{}};

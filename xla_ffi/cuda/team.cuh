@@ -11,6 +11,10 @@ namespace jax_sample::cuda {
 constexpr uint32_t kWarp = 32, kAllLanes = ~0u;
 constexpr uint32_t kMaxBlockThreads = 1024;
 
+// A number of tokens that a thread works on together.
+template <int kTokens>
+using Run = std::integral_constant<int, kTokens>;
+
 // The same value, which the compiler no longer recognises. It would otherwise work out all that
 // follows from it ahead of time, for passes that may never run, and spill registers to keep that.
 template <class T>
@@ -133,7 +137,8 @@ class Block {
 
   Mailbox& mailbox_;
   uint32_t threads_ = blockDim.x;
-  uint32_t turns_ = 0;  // the block's in the lowest bit, and its cluster's above
+  // The block's in the lowest bit, and its cluster's above: a second counter would be spilled.
+  uint32_t turns_ = 0;
 };
 
 }  // namespace jax_sample::cuda

@@ -1,7 +1,7 @@
 // The draw among the tokens of a window, once the row's maximum is known.
 #pragma once
 
-#include "cuda/fused/contestant.cuh"
+#include "cuda/contestant.cuh"
 #include "cuda/fused/sieve.cuh"
 
 namespace jax_sample::cuda {
@@ -9,7 +9,6 @@ namespace jax_sample::cuda {
 template <class Logit>
 JAX_SAMPLE_INLINE Lead lead_in(const Reader<Logit>& reader, const Window<float>& window,
                                const Draw& draw, Entry best) {
-  constexpr int kRun = 4;  // tokens hashed side by side, to hide the hash's latency
   Contestant contestant(draw.noise);
   if (best != Draw::opening()) {
     const float estimate = Draw::score(best) * kLog2E;
@@ -17,17 +16,12 @@ JAX_SAMPLE_INLINE Lead lead_in(const Reader<Logit>& reader, const Window<float>&
                              draw.scale.log2_weight(Order<float>::value(window.highest)));
     if (reader.lane() == 0) contestant.enter_estimate(estimate, Order<float>::index(best));
   }
-  for_each_near<kRun>(reader, window, [&](auto run, uint32_t first, uint32_t marks) {
-    uint32_t bits[run.value];
-    float logits[run.value];
-    if (!contestant.screen(first, bits)) return;
-    reader.read(first, marks, logits);
-#pragma unroll
-    for (int at = 0; at < run.value; ++at) {
-      const bool inside = window.contains(Order<float>::rank(logits[at], first + at));
-      contestant.enter(inside ? draw.scale.log2_weight(logits[at]) : -kInfinity, first + at,
-                       bits[at]);
-    }
+  const auto log2_weight = [&](float logit, uint32_t token) {
+    const bool inside = window.contains(Order<float>::rank(logit, token));
+    return inside ? draw.scale.log2_weight(logit) : -kInfinity;
+  };
+  for_each_near<Contestant::kRun>(reader, window, [&](auto run, uint32_t first, uint32_t marks) {
+    contestant.try_run<run.value>(reader, first, marks, log2_weight);
   });
   return contestant.lead();
 }

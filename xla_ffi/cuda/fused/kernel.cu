@@ -32,14 +32,27 @@ JAX_SAMPLE_INLINE void fetch_settings(const SettingsSources& sources, const Batc
   __pipeline_commit();
 }
 
+// Keeps the memory busy while this block selects and draws.
+template <class Logit>
+JAX_SAMPLE_INLINE void read_ahead(const Problem& problem, ReadAhead ahead) {
+#if __CUDA_ARCH__ >= 900
+  const uint32_t row = Cluster::number() + ahead.rows;
+  if (!ahead.bytes || row >= problem.batch.rows || threadIdx.x != blockDim.x - 1) return;
+  const Logit* logits =
+      static_cast<const Logit*>(problem.logits.data) + uint64_t(row) * problem.vocab;
+  const uintptr_t aligned = (reinterpret_cast<uintptr_t>(logits) + 15) / 16 * 16;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(ahead.bytes));
+#endif
+}
+
 JAX_SAMPLE_INLINE bool can_race(const Problem& problem, const Settings& s) {
   return problem.key.data && !problem.high_noise && keeps_all(problem, s) && is_tame(s.temperature);
 }
 
 template <class Logit, Task kTask>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    fused(const __grid_constant__ SettingsSources sources,
-          const __grid_constant__ Problem problem) {
+    fused(const __grid_constant__ SettingsSources sources, const __grid_constant__ Problem problem,
+          const ReadAhead ahead) {
   __shared__ StaticShared shared;
   __shared__ Words words;
   const Settings& settings = words.settings;
@@ -54,6 +67,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   FirstPass<ValueOf<Logit>> first;
   if (kTask == Task::kRandomSample || !can_race(problem, settings)) {
     first = passes.scan();
+    read_ahead<Logit>(problem, ahead);
   } else if constexpr (kTask != Task::kRandomSample) {
     first = passes.race(problem.noise_of(number, settings), settings.temperature);
     if constexpr (kTask == Task::kSample) {

@@ -15,8 +15,13 @@ struct SettingsSources {
   } words[kWords];
 };
 
+// The start of a later row, which a block sends for once its own first pass is over.
+struct ReadAhead {
+  uint32_t rows, bytes;
+};
+
 struct FusedKernel {
-  const void* function;  // takes SettingsSources and a Problem
+  const void* function;  // takes SettingsSources, a Problem and a ReadAhead
   uint32_t shared_bytes_per_thread;
 };
 

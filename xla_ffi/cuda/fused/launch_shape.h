@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/problem.h"
+#include "cuda/fused/kernel.h"
 
 namespace jax_sample::cuda {
 
@@ -81,6 +81,19 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   if (sparse && !lists && rows > 4 * processors) shape.block_threads = 128;
   shape.block_threads = std::min(shape.block_threads, device.block_threads);
   return shape;
+}
+
+// Short rows spend much of their time after the first pass. With one block each, those that start
+// half a wave later can be on their way to L2 by then.
+inline ReadAhead choose_read_ahead(const Problem& p, int64_t row_bytes, LaunchShape shape,
+                                   const DeviceLimits& device) {
+  const bool pays = likely_work(p) == Work::kSparse && row_bytes <= 128 << 10 &&
+                    shape.cluster_blocks == 1 && device.cluster_blocks > 1;
+  if (!pays || p.logits.axes != p.batch.all_axes) return {};
+  const int64_t wave = device.multiprocessors * 1024 / shape.block_threads;
+  if (p.batch.rows <= wave) return {};
+  const int64_t bytes = std::clamp<int64_t>(row_bytes - 16, 0, 128 * shape.block_threads);
+  return {uint32_t(wave / 2), uint32_t(bytes / 16 * 16)};
 }
 
 }  // namespace jax_sample::cuda

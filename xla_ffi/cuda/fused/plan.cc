@@ -2,6 +2,7 @@
 
 #include "cuda/fused/kernel.h"
 #include "cuda/fused/launch_shape.h"
+#include "cuda/tiled/launch.h"
 
 namespace jax_sample::cuda {
 namespace {
@@ -69,11 +70,19 @@ Status check_override(const char* name, int64_t value, int64_t least) {
 
 }  // namespace
 
-Status FusedPlan::run(const Problem& problem, void*, size_t, cudaStream_t stream) const {
+Status FusedPlan::run(const Problem& problem, void* workspace, size_t workspace_bytes,
+                      cudaStream_t stream) const {
   JAX_SAMPLE_TRY(shape_.check_fits(problem));
   JAX_SAMPLE_TRY(check_override("block_threads", overrides_.block_threads, kLeastBlockThreads));
   JAX_SAMPLE_TRY(check_override("cluster_blocks", overrides_.cluster_blocks, 1));
+  JAX_SAMPLE_TRY(check_override("block_tiles", overrides_.block_tiles, 1));
   if (shape_.rows == 0) return {};
+
+  const bool shape_forced = overrides_.block_threads || overrides_.cluster_blocks > 1;
+  if (workspace && suits_tiles(problem) && !shape_forced) {
+    return launch_tiled(problem, workspace, workspace_bytes,
+                        {overrides_.block_tiles, overrides_.cluster_blocks == 1}, stream);
+  }
 
   int64_t row_bytes;
   const FusedKernel kernel = with_logit_type(shape_.type, [&](auto logit) {
@@ -97,7 +106,8 @@ Status FusedPlan::run(const Problem& problem, void*, size_t, cudaStream_t stream
                                      &cluster,
                                      shape.cluster_blocks > 1};
   SettingsSources sources = sources_of(problem);
-  void* arguments[] = {&sources, const_cast<Problem*>(&problem)};
+  ReadAhead ahead = choose_read_ahead(problem, row_bytes, shape, limits);
+  void* arguments[] = {&sources, const_cast<Problem*>(&problem), &ahead};
   return check(cudaLaunchKernelExC(&launch, kernel.function, arguments),
                "launching the fused kernel");
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/streamed_row.h"
-#include "cuda/fused/contestant.cuh"
+#include "cuda/contestant.cuh"
 #include "cuda/fused/sieve.cuh"
 
 namespace jax_sample::cuda {
@@ -25,11 +25,8 @@ template <class Logit>
 JAX_SAMPLE_INLINE FirstPass<float> race(Cluster& cluster, Reader<Logit>& reader, Noise noise,
                                         float temperature, float& thread_max) {
   using Keys = Order<float>;
-  // Up to this size, the rounding of an estimate is well within the slack of the pruning.
-  constexpr float kLargestEstimate = 4096;
   // Sharing a lead takes as long as hashing this many tokens a thread would save.
   constexpr uint32_t kFewTokens = 16;
-  constexpr int kRun = 4;  // tokens hashed side by side, to hide the hash's latency
   noise.high = false;
   const float rate = kLog2E * reciprocal(temperature),
               logits_per_score = temperature * (1 / kLog2E);
@@ -77,20 +74,17 @@ JAX_SAMPLE_INLINE FirstPass<float> race(Cluster& cluster, Reader<Logit>& reader,
   };
   const uint32_t first = reader.first_packet(0);
   const Marked opened = {reader.present(first) & opening, reader.first_token(first)};
-  for_each_marked<kRun>(reader, opened, next, [&](auto run, uint32_t first, uint32_t marks) {
-    uint32_t bits[run.value];
-    float logits[run.value];
-    if (!contestant.screen(first, bits)) return;
-    reader.read(first, marks, logits);
-#pragma unroll
-    for (int at = 0; at < run.value; ++at)
-      contestant.enter(logits[at] * rate, first + at, bits[at]);
-  });
+  for_each_marked<Contestant::kRun>(
+      reader, opened, next, [&](auto run, uint32_t first, uint32_t marks) {
+        contestant.try_run<run.value>(reader, first, marks,
+                                      [&](float logit, uint32_t) { return logit * rate; });
+      });
 
   thread_max = reader.with_edge(thread_max);
   const Standings result =
       cluster.reduce<Max>(Standings{contestant.lead(), Keys::key_or_nan(thread_max)});
-  const bool settled = result.lead.is_settled() && fabsf(result.lead.estimate()) < kLargestEstimate;
+  const bool settled =
+      result.lead.is_settled() && fabsf(result.lead.estimate()) < Lead::kLargestEstimate;
   return {Keys::value_of_key(result.max_key), settled ? int32_t(result.lead.token) : -1};
 }
 

@@ -6,8 +6,8 @@
 
 #include "core/order.h"
 #include "cuda/fused/cluster.cuh"
-#include "cuda/fused/packet.cuh"
 #include "cuda/fused/shared_memory.h"
+#include "cuda/packet.cuh"
 
 namespace jax_sample::cuda {
 

@@ -6,10 +6,6 @@
 
 namespace jax_sample::cuda {
 
-// A number of neighbouring tokens that a thread works on together.
-template <int kTokens>
-using Run = std::integral_constant<int, kTokens>;
-
 // Calls visit(Run, first token, marks) for the tokens in `marked`, and for those that
 // next(marked, whether any are queued) puts there until it returns false. They come singly through
 // the warp's queue, or, where nearly all are marked and `kRun` is above 1, in runs from where they

@@ -13,6 +13,10 @@ namespace jax_sample::cuda {
 struct alignas(8) Lead {
   static constexpr float kUnits = 0x1p16f;
   static constexpr uint32_t kZero = 1u << 31, kContested = 1u << 31;
+  // Up to this size, the rounding of an estimate is well within the slack of the pruning.
+  static constexpr float kLargestEstimate = 4096;
+  // log2 of the range of 32 random bits, and that slack.
+  static constexpr float kWholeTail = 32.01f;
 
   uint32_t level;  // the estimate in fixed point
   uint32_t token;  // with kContested, if another is too close to call
@@ -28,6 +32,12 @@ struct alignas(8) Lead {
   JAX_SAMPLE_INLINE bool is_close(uint32_t lower_level) const {
     return level - lower_level <= 20 + (uint32_t(abs(int32_t(level - kZero) / 2)) >> 20);
   }
+
+  JAX_SAMPLE_INLINE Lead against(Lead other) const {
+    Lead better = other.level > level ? other : *this;
+    if (better.is_close(lesser(level, other.level))) better.token |= kContested;
+    return better;
+  }
 };
 
 template <>
@@ -41,6 +51,8 @@ JAX_SAMPLE_INLINE Lead warp_reduce<Max, Lead>(Lead own) {
 
 class Contestant {
  public:
+  static constexpr int kRun = 4;  // tokens hashed side by side, to hide the hash's latency
+
   JAX_SAMPLE_INLINE explicit Contestant(const Noise& noise) : noise_(noise) {}
 
   JAX_SAMPLE_INLINE float best_estimate() const { return best_; }
@@ -53,20 +65,28 @@ class Contestant {
 
   // From now on, only tokens whose noise may add `least` to their score are of interest.
   JAX_SAMPLE_INLINE void require_noise(float least) {
-    span_ = __float2uint_ru(fast_exp2(32.01f - least) + 512);
+    span_ = __float2uint_ru(fast_exp2(Lead::kWholeTail - least) + 512);
     least_bits_ = noise_.high ? 0 : ~span_;
   }
 
-  // Hashes a run of tokens. False if none has the noise required.
-  template <int kTokens>
-  JAX_SAMPLE_INLINE bool screen(uint32_t first, uint32_t (&bits)[kTokens]) const {
+  // Hashes a run of tokens, and enters the marked ones if any has the noise required.
+  template <int kTokens, class Reader, class Log2Weight>
+  JAX_SAMPLE_INLINE void try_run(const Reader& reader, uint32_t first, uint32_t marks,
+                                 Log2Weight log2_weight) {
+    uint32_t bits[kTokens];
     bool hopeful = false;
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
       bits[at] = noise_.bits(uint64_t(first) + at);
       hopeful |= bits[at] - least_bits_ <= span_;
     }
-    return hopeful;
+    if (!hopeful) return;
+    float logits[kTokens];
+    reader.read(first, marks, logits);
+#pragma unroll
+    for (int at = 0; at < kTokens; ++at) {
+      enter(log2_weight(logits[at], first + at), first + at, bits[at]);
+    }
   }
 
   JAX_SAMPLE_INLINE void enter(float log2_weight, uint32_t token, uint32_t bits) {

@@ -1,0 +1,21 @@
+// The tiled kernels' workspace: a result for each tile of each row. It needs no CUDA.
+//
+// Exported programs store the size, so it must never grow under the same FFI target name.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_sample {
+
+constexpr int32_t kTileTokens = 1024, kBytesPerTile = 16;
+
+// Tiles start on 16-byte boundaries, so the first may start up to 7 tokens before its row.
+constexpr int64_t tiles_in_row(int64_t vocab) {
+  return (vocab + 7 + kTileTokens - 1) / kTileTokens;
+}
+
+constexpr int64_t tile_workspace_size(int64_t rows, int64_t vocab) {
+  return rows * tiles_in_row(vocab) * kBytesPerTile;
+}
+
+}  // namespace jax_sample
