@@ -1,4 +1,4 @@
-// The tiled draw, for calls with no cut to select. docs/tiled-kernels.md is the guide to it.
+// The tiled draw, for calls with no cut to select. docs/fused-kernel.md is the guide to it.
 #pragma once
 
 #include "cuda/errors.h"
