@@ -11,7 +11,6 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-include_directories(xla_ffi)
 
 find_package(Threads REQUIRED)
 
@@ -26,25 +25,6 @@ function(find_python_package name variable)
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()
 
-# The CPU kernels. With no contraction into fused multiply-adds, all instruction sets round alike.
-add_library(cpu_kernels STATIC xla_ffi/cpu/sampler.cc xla_ffi/cpu/instruction_sets.cc)
-target_compile_options(cpu_kernels PRIVATE -ffp-contract=off -Wall)
-target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
-
-function(add_loops name)
-  add_library(${name} OBJECT xla_ffi/cpu/loops.cc)
-  target_compile_definitions(${name} PRIVATE JAX_SAMPLE_LOOPS=${name})
-  target_compile_options(${name} PRIVATE -ffp-contract=off -Wall ${ARGN})
-  target_sources(cpu_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
-endfunction()
-
-add_loops(baseline_loops)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_loops(avx2_loops -mavx2 -mf16c)
-  add_loops(avx512_loops -mavx512bw -mavx512dq -mavx512vl)
-endif()
-
-# The CUDA kernels.
 if(JAX_SAMPLE_CUDA STREQUAL "WHEELS")
   find_python_package(nvidia.cu13 CUDAToolkit_ROOT)
   set(CMAKE_CUDA_COMPILER "${CUDAToolkit_ROOT}/bin/nvcc")
@@ -60,35 +40,9 @@ endif()
 if(JAX_SAMPLE_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "Machine code for these, and PTX for later cards")
   enable_language(CUDA)
-
-  add_library(cuda_kernels STATIC
-              xla_ffi/cuda/sort/plan.cu xla_ffi/cuda/fused/plan.cc xla_ffi/cuda/tiled/launch.cu)
-  target_include_directories(cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  foreach(logit jax_sample::Float16 jax_sample::BFloat16 float double)
-    string(MAKE_C_IDENTIFIER "fused_${logit}" name)
-    add_library(${name} OBJECT xla_ffi/cuda/fused/kernel.cu)
-    target_compile_definitions(${name} PRIVATE JAX_SAMPLE_LOGIT=${logit})
-    target_sources(cuda_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
-  endforeach()
 endif()
 
+add_subdirectory(xla_ffi)
 if(JAX_SAMPLE_NATIVE_TESTS)
   add_subdirectory(tests/native)
-  return()
 endif()
-
-# The Python modules, which alone know XLA.
-find_python_package(jaxlib jaxlib_folder)
-find_python_package(nanobind nanobind_folder)
-find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
-
-add_library(binding STATIC xla_ffi/binding/decode.cc)
-target_include_directories(binding SYSTEM PUBLIC "${jaxlib_folder}/include")
-
-foreach(platform cpu cuda)
-  if(TARGET ${platform}_kernels)
-    nanobind_add_module(_${platform} STABLE_ABI NOMINSIZE xla_ffi/binding/${platform}_module.cc)
-    target_link_libraries(_${platform} PRIVATE binding ${platform}_kernels)
-    install(TARGETS _${platform} LIBRARY DESTINATION jax_sample)
-  endif()
-endforeach()

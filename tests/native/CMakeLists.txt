@@ -1,3 +1,5 @@
+include_directories(${PROJECT_SOURCE_DIR}/xla_ffi)
+
 if(TARGET cuda_kernels)
   add_executable(plans_test plans_test.cc)
   target_link_libraries(plans_test PRIVATE cuda_kernels)

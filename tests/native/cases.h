@@ -97,7 +97,7 @@ class Case {
       p.bitmask = {memory_.copy(words), 1};
     }
     add_result(p.token, 1);
-    if (task != Task::kReport) return;
+    if (task != Task::kLogprobs) return;
     p.kind = LogprobKind(random_() % 3);
     p.top_n = std::min(vocab, random_() % 4 ? 5 : 2500);
     add_result(p.num_kept, 1);
@@ -138,7 +138,7 @@ class Case {
 template <class Visit>
 void for_each_kernel(Visit visit) {
   for (LogitType type : {LogitType::kFloat16, LogitType::kBFloat16, LogitType::kFloat32}) {
-    for (Task task : {Task::kSample, Task::kRandomSample, Task::kReport}) visit(type, task);
+    for (Task task : {Task::kSample, Task::kRandomSample, Task::kLogprobs}) visit(type, task);
   }
   visit(LogitType::kFloat64, Task::kRandomSample);
 }

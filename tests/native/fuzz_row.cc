@@ -26,7 +26,8 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
   };
   Problem p;
   p.type = type;
-  p.task = type == LogitType::kFloat64 || input.ConsumeBool() ? Task::kRandomSample : Task::kReport;
+  p.task =
+      type == LogitType::kFloat64 || input.ConsumeBool() ? Task::kRandomSample : Task::kLogprobs;
   p.vocab = input.ConsumeIntegralInRange(1, input.ConsumeBool() ? 100 : 6000);
   p.temperature = setting(4), p.top_p = setting(1);
   p.top_k = {memory.copy(std::vector<int32_t>{input.ConsumeIntegralInRange(-2, p.vocab + 2)})};
@@ -62,7 +63,7 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
   p.logits = {memory.copy(logits)};
   cpu::solve_row(p, 0, loops);
 
-  const Logits<Logit> row = p.logits_of<Logit>(0);
+  const LogitSource<Logit> row = p.logits_of<Logit>(0);
   const Settings settings = p.settings_of(0);
   std::vector<int32_t> order(p.vocab);
   bool has_nan = false;

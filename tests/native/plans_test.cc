@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "cases.h"
-#include "cuda/fused/plan.h"
+#include "cuda/cluster/plan.h"
 #include "cuda/sort/plan.h"
 #include "cuda/tiled/launch.h"
 
@@ -141,7 +141,7 @@ void test_no_filter(Checks& checks, Job& job, const std::vector<cuda::LaunchOver
 }
 
 void test_two_streams(Checks& checks, int32_t vocab, int repeats) {
-  Job first(LogitType::kFloat32, Task::kReport, 20, vocab, 1);
+  Job first(LogitType::kFloat32, Task::kLogprobs, 20, vocab, 1);
   Job second(LogitType::kBFloat16, Task::kRandomSample, 33, vocab + 2, 2);
   must(first.sort());
   const Results first_alone = first.take_results();

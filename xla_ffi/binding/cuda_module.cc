@@ -2,7 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include "binding/decode.h"
-#include "cuda/fused/plan.h"
+#include "cuda/cluster/plan.h"
 #include "cuda/sort/plan.h"
 
 namespace jax_sample {

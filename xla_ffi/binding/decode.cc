@@ -228,12 +228,12 @@ Status decode_options(const ffi::Dictionary& attributes, Problem& p) {
 }
 
 Status choose_task(Problem& p) {
-  const bool reports =
+  const bool beyond_token =
       p.logprob || p.num_kept || p.row_max || p.cut_logit || p.cut_index || p.top_n;
-  p.task = p.random_val.data ? Task::kRandomSample : reports ? Task::kReport : Task::kSample;
+  p.task = p.random_val.data ? Task::kRandomSample : beyond_token ? Task::kLogprobs : Task::kSample;
   if (p.batch.rows == 0) return {};
   if (p.task == Task::kRandomSample) {
-    if (reports || p.key.data || p.min_p.data) {
+    if (beyond_token || p.key.data || p.min_p.data) {
       return refuse("random_val takes no key and no min_p, and gives only a token");
     }
     return {};

@@ -7,19 +7,21 @@
 namespace jax_sample {
 
 // A token ranked by its score.
-using Entry = RankOf<float>;
+using Candidate = SortKeyOf<float>;
 
 struct Draw {
   Scale<float> scale;
   Noise noise;
 
   // An entry that the row's first token is sure to beat.
-  static JAX_SAMPLE_INLINE Entry opening() { return Order<float>::at_least(Noise::kLeast); }
-  static JAX_SAMPLE_INLINE float score(Entry entry) { return Order<float>::value(entry); }
+  static JAX_SAMPLE_INLINE Candidate opening() { return Order<float>::at_least(Noise::kLeast); }
+  static JAX_SAMPLE_INLINE float score(Candidate candidate) {
+    return Order<float>::value(candidate);
+  }
 
   // No token past this cut can reach `score`, whatever its noise.
-  JAX_SAMPLE_INLINE RankOf<float> reach(float score) const {
-    return scale.cut_at(lesser(score - noise.most(), 0.0f));
+  JAX_SAMPLE_INLINE SortKeyOf<float> reach(float score) const {
+    return scale.cut_at(min(score - noise.most(), 0.0f));
   }
 
   // False only if the token cannot reach `score`. `tail_bits` is Noise::tail's bit pattern as a
@@ -31,15 +33,15 @@ struct Draw {
            score * kLog2E - (127 + kRoundingMargin);
   }
 
-  JAX_SAMPLE_INLINE Entry entry(float logit, int32_t token, float u) const {
-    return Order<float>::rank(scale.z(logit) + noise.gumbel(token, u), token);
+  JAX_SAMPLE_INLINE Candidate candidate(float logit, int32_t token, float u) const {
+    return Order<float>::sort_key(scale.z(logit) + noise.gumbel(token, u), token);
   }
 
   // The better of `best` and this token's entry.
-  JAX_SAMPLE_INLINE Entry enter(Entry best, float logit, int32_t token) const {
+  JAX_SAMPLE_INLINE Candidate consider(Candidate best, float logit, int32_t token) const {
     const float u = noise.uniform(uint32_t(token));
-    const bool hopeful = may_reach(score(best), logit, float(bit_cast<int32_t>(noise.tail(u))));
-    return hopeful ? greater(best, entry(logit, token, u)) : best;
+    const bool may_win = may_reach(score(best), logit, float(bit_cast<int32_t>(noise.tail(u))));
+    return may_win ? max(best, candidate(logit, token, u)) : best;
   }
 };
 

@@ -74,7 +74,7 @@ struct Bitmask {
 
 // One row of logits, in which forbidden tokens read as -inf.
 template <class Logit>
-struct Logits {
+struct LogitSource {
   const Logit* data;
   int32_t size;
   Bitmask mask;

@@ -70,7 +70,7 @@ struct Noise {
 
   // The token's noise, given its `uniform`.
   JAX_SAMPLE_INLINE float gumbel(uint32_t token, float u) const {
-    if (!high) return -accurate_log(-accurate_log(greater(u, FLT_MIN)));
+    if (!high) return -accurate_log(-accurate_log(max(u, FLT_MIN)));
     if (u < 0.5f) u = refined(token, u);
     return -accurate_log(-accurate_log1p(-u));
   }

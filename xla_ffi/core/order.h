@@ -15,57 +15,57 @@ constexpr int32_t kLastIndex = INT32_MAX;
 template <class Value>
 struct Order {
   static constexpr bool kWide = sizeof(Value) == 8;
-  using Key = std::conditional_t<kWide, uint64_t, uint32_t>;
-  using Rank = std::conditional_t<kWide, uint128_t, uint64_t>;
+  using Bits = std::conditional_t<kWide, uint64_t, uint32_t>;
+  using SortKey = std::conditional_t<kWide, uint128_t, uint64_t>;
 
-  static constexpr Key kSign = Key(1) << (8 * sizeof(Key) - 1);
+  static constexpr Bits kSign = Bits(1) << (8 * sizeof(Bits) - 1);
   static constexpr Value kLowestFinite = kWide ? -DBL_MAX : -FLT_MAX;
 
-  static constexpr Rank kNothing = ~Rank(0);  // the cut that keeps no token
+  static constexpr SortKey kNothing = ~SortKey(0);  // the cut that keeps no token
 
   // An integer that orders as the value does, with -0 equal to +0.
-  static JAX_SAMPLE_INLINE Key key(Value value) {
-    const Key bits = value == 0 ? 0 : bit_cast<Key>(value);
-    return bits & kSign ? ~bits : bits | kSign;
+  static JAX_SAMPLE_INLINE Bits bits(Value value) {
+    const Bits raw = value == 0 ? 0 : bit_cast<Bits>(value);
+    return raw & kSign ? ~raw : raw | kSign;
   }
 
   // As `key`, with a NaN of either sign above everything, so that a maximum finds it.
-  static JAX_SAMPLE_INLINE Key key_or_nan(Value value) {
-    return value == value ? key(value) : ~Key(0);
+  static JAX_SAMPLE_INLINE Bits bits_or_nan(Value value) {
+    return value == value ? bits(value) : ~Bits(0);
   }
 
-  static JAX_SAMPLE_INLINE Value value_of_key(Key key) {
-    return bit_cast<Value>(key & kSign ? key ^ kSign : ~key);
+  static JAX_SAMPLE_INLINE Value value_of_bits(Bits bits) {
+    return bit_cast<Value>(bits & kSign ? bits ^ kSign : ~bits);
   }
 
-  static JAX_SAMPLE_INLINE Rank rank(Value value, int32_t index) {
-    return Rank(key(value)) << 32 | uint32_t(kLastIndex - index);
+  static JAX_SAMPLE_INLINE SortKey sort_key(Value value, int32_t index) {
+    return SortKey(bits(value)) << 32 | uint32_t(kLastIndex - index);
   }
 
-  static JAX_SAMPLE_INLINE Value value(Rank rank) { return value_of_key(Key(rank >> 32)); }
-  static JAX_SAMPLE_INLINE int32_t index(Rank rank) { return kLastIndex - uint32_t(rank); }
+  static JAX_SAMPLE_INLINE Value value(SortKey key) { return value_of_bits(Bits(key >> 32)); }
+  static JAX_SAMPLE_INLINE int32_t index(SortKey key) { return kLastIndex - uint32_t(key); }
 
   // The least value above that of `rank`. NaN above +inf.
-  static JAX_SAMPLE_INLINE Value value_above(Rank rank) {
-    return value_of_key(Key(rank >> 32) + 1);
+  static JAX_SAMPLE_INLINE Value value_above(SortKey key) {
+    return value_of_bits(Bits(key >> 32) + 1);
   }
 
   // The cut that keeps every token of this value or more.
-  static JAX_SAMPLE_INLINE Rank at_least(Value value) { return rank(value, kLastIndex); }
+  static JAX_SAMPLE_INLINE SortKey at_least(Value value) { return sort_key(value, kLastIndex); }
   // The greatest rank that a token of this value can have.
-  static JAX_SAMPLE_INLINE Rank at_most(Value value) { return rank(value, 0); }
+  static JAX_SAMPLE_INLINE SortKey at_most(Value value) { return sort_key(value, 0); }
 };
 
 template <class Value>
-using RankOf = typename Order<Value>::Rank;
+using SortKeyOf = typename Order<Value>::SortKey;
 
 // A stretch of the order, both ends included.
 template <class Value>
 struct Window {
-  RankOf<Value> lowest, highest;
+  SortKeyOf<Value> lowest, highest;
 
-  JAX_SAMPLE_INLINE bool contains(RankOf<Value> rank) const {
-    return lowest <= rank && rank <= highest;
+  JAX_SAMPLE_INLINE bool contains(SortKeyOf<Value> key) const {
+    return lowest <= key && key <= highest;
   }
 };
 

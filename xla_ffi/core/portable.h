@@ -31,12 +31,12 @@ JAX_SAMPLE_INLINE To bit_cast(From from) {
 }
 
 template <class T>
-JAX_SAMPLE_INLINE T lesser(T a, T b) {
+JAX_SAMPLE_INLINE T min(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-JAX_SAMPLE_INLINE T greater(T a, T b) {
+JAX_SAMPLE_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
@@ -81,7 +81,7 @@ struct Max {
   }
   template <class T>
   static JAX_SAMPLE_INLINE T apply(T a, T b) {
-    return greater(a, b);
+    return max(a, b);
   }
 };
 
@@ -92,7 +92,7 @@ struct Min {
   }
   template <class T>
   static JAX_SAMPLE_INLINE T apply(T a, T b) {
-    return lesser(a, b);
+    return min(a, b);
   }
 };
 

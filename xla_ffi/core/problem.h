@@ -48,7 +48,7 @@ struct Settings {
 enum class Task {
   kSample,        // a token, by Gumbel-max
   kRandomSample,  // a token, by the caller's uniform number; the one task that takes float64
-  kReport,        // any results
+  kLogprobs,      // any results
 };
 
 enum class LogprobKind { kRaw, kTempered, kFiltered };
@@ -98,7 +98,7 @@ struct Problem {
   }
 
   template <class Logit>
-  JAX_SAMPLE_INLINE Logits<Logit> logits_of(uint32_t row) const {
+  JAX_SAMPLE_INLINE LogitSource<Logit> logits_of(uint32_t row) const {
     const uint64_t first_word = bitmask.data ? batch.place(row, bitmask.axes) * mask_words : 0;
     return {static_cast<const Logit*>(logits.data) + batch.place(row, logits.axes) * vocab,
             vocab,
@@ -117,7 +117,7 @@ template <class Logit, class Function>
 auto with_task(Task task, Function function) {
   if constexpr (!std::is_same_v<Logit, double>) {
     if (task == Task::kSample) return function(std::integral_constant<Task, Task::kSample>{});
-    if (task == Task::kReport) return function(std::integral_constant<Task, Task::kReport>{});
+    if (task == Task::kLogprobs) return function(std::integral_constant<Task, Task::kLogprobs>{});
   }
   return function(std::integral_constant<Task, Task::kRandomSample>{});
 }

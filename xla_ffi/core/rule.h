@@ -6,15 +6,15 @@
 
 #include "core/draw.h"
 #include "core/problem.h"
-#include "core/shelf.h"
+#include "core/row_state.h"
 
 namespace jax_sample {
 
 // `max` is NaN if any logit is.
 template <class Value>
-JAX_SAMPLE_INLINE bool is_valid(const Settings& s, Value max) {
-  return max > -kInfinity && s.temperature >= 0 && s.top_p >= 0 && s.min_p >= 0 && s.min_p <= 1 &&
-         s.random_val >= 0 && s.random_val <= 1;
+JAX_SAMPLE_INLINE bool is_valid(const Settings& s, Value maximum) {
+  return maximum > -kInfinity && s.temperature >= 0 && s.top_p >= 0 && s.min_p >= 0 &&
+         s.min_p <= 1 && s.random_val >= 0 && s.random_val <= 1;
 }
 
 // Subnormal settings count as zero, as they do anyway on XLA's CPU threads.
@@ -26,7 +26,7 @@ JAX_SAMPLE_INLINE bool is_greedy(const Settings& s) {
 
 // 0 if it is off.
 JAX_SAMPLE_INLINE int32_t top_k_of(const Problem& problem, const Settings& s) {
-  return s.top_k < problem.vocab ? greater(s.top_k, 0) : 0;
+  return s.top_k < problem.vocab ? max(s.top_k, 0) : 0;
 }
 
 JAX_SAMPLE_INLINE bool keeps_all(const Problem& problem, const Settings& s) {
@@ -42,7 +42,7 @@ JAX_SAMPLE_INLINE float filter_temperature(const Problem& problem, const Setting
 }
 
 template <class Value>
-JAX_SAMPLE_INLINE RankOf<Value> min_p_cut(const Settings& s, const Scale<Value>& filter) {
+JAX_SAMPLE_INLINE SortKeyOf<Value> min_p_cut(const Settings& s, const Scale<Value>& filter) {
   return is_zero(s.min_p) ? 0 : filter.cut_at(accurate_log(s.min_p));
 }
 
@@ -50,13 +50,13 @@ template <Task kTask, class Row>
 class Rule {
  public:
   using Value = typename Row::Value;
-  using Rank = RankOf<Value>;
+  using SortKey = SortKeyOf<Value>;
 
   static JAX_SAMPLE_INLINE void apply(const Problem& problem, uint32_t number, Row& row,
                                       const Settings& settings) {
-    const Value max = row.maximum();
-    if (is_valid(settings, max)) {
-      Rule(problem, number, row, settings, max).solve();
+    const Value maximum = row.maximum();
+    if (is_valid(settings, maximum)) {
+      Rule(problem, number, row, settings, maximum).solve();
     } else {
       write_invalid(problem, number, row);
     }
@@ -64,16 +64,16 @@ class Rule {
 
  private:
   JAX_SAMPLE_INLINE Rule(const Problem& problem, uint32_t number, Row& row,
-                         const Settings& settings, Value max)
-      : problem_(problem), number_(number), row_(row), settings_(settings), shelf_(row.shelf()) {
-    const Scale<Value> filter(max, filter_temperature(problem, settings), problem.vocab);
-    shelf_.write([&](auto& on) { on.filter = filter, on.whole = {}; });
+                         const Settings& settings, Value maximum)
+      : problem_(problem), number_(number), row_(row), settings_(settings), state_(row.state()) {
+    const Scale<Value> filter(maximum, filter_temperature(problem, settings), problem.vocab);
+    state_.write([&](auto& state) { state.filter = filter, state.whole = {}; });
   }
 
-  JAX_SAMPLE_INLINE const Scale<Value>& filter() const { return shelf_->filter; }
+  JAX_SAMPLE_INLINE const Scale<Value>& filter() const { return state_->filter; }
 
   JAX_SAMPLE_INLINE Scale<Value> scale_at(float temperature) const {
-    return {filter().max, temperature, problem_.vocab};
+    return {filter().maximum, temperature, problem_.vocab};
   }
 
   JAX_SAMPLE_INLINE Draw draw() const {
@@ -81,35 +81,35 @@ class Rule {
   }
 
   // The scale of the log-probabilities that were asked for.
-  JAX_SAMPLE_INLINE Scale<Value> report_scale() const {
+  JAX_SAMPLE_INLINE Scale<Value> logprob_scale() const {
     return scale_at(problem_.kind == LogprobKind::kRaw ? 1 : draw_temperature(settings_));
   }
 
   // Only "filtered" needs the weight of the kept tokens. The others take any scale's count.
-  JAX_SAMPLE_INLINE Scale<Value> tally_scale() const {
-    return reports_filtered() ? report_scale() : filter();
+  JAX_SAMPLE_INLINE Scale<Value> sum_scale() const {
+    return wants_filtered() ? logprob_scale() : filter();
   }
 
   JAX_SAMPLE_INLINE void solve() {
     int32_t token = -1;
-    if (kTask == Task::kReport && !draws() && !needs_cut()) {
+    if (kTask == Task::kLogprobs && !draws() && !needs_cut()) {
       keep({});
     } else if (is_greedy(settings_)) {
-      const Rank first = row_.first();
+      const SortKey first = row_.first();
       token = Order<Value>::index(first);
-      if (kTask == Task::kReport) keep({first, {Weight(filter().unit), 1}});
+      if (kTask == Task::kLogprobs) keep({first, {Weight(filter().unit), 1}});
     } else {
       token = row_.with_top_k(top_k_of(problem_, settings_), filter(),
                               /*last_use=*/kTask == Task::kSample,
-                              [&](auto& head, Rank cut) { return choose(head, cut); });
+                              [&](auto& head, SortKey cut) { return choose(head, cut); });
     }
     if (problem_.token && row_.lane() == 0) problem_.token[number_] = token;
-    if constexpr (kTask == Task::kReport) report(token);
+    if constexpr (kTask == Task::kLogprobs) write_logprobs(token);
   }
 
   // The steps after top-k. `head` holds at least the tokens that `cut` keeps.
   template <class Head>
-  JAX_SAMPLE_INLINE int32_t choose(Head& head, Rank cut) {
+  JAX_SAMPLE_INLINE int32_t choose(Head& head, SortKey cut) {
     if constexpr (kTask == Task::kRandomSample) {
       return Order<Value>::index(invert_running_weight(head, cut));
     } else if constexpr (!Head::kSorted) {
@@ -118,8 +118,8 @@ class Rule {
       Prefix<Value> kept = {cut};
       if (settings_.top_p < 1) kept = head.prefix_holding(settings_.top_p, cut, filter());
       kept = after_min_p(kept);
-      if constexpr (kTask == Task::kReport) {
-        if (lacks_tally(kept)) kept.tally = head.tally(kept.cut, tally_scale());
+      if constexpr (kTask == Task::kLogprobs) {
+        if (lacks_sum(kept)) kept.sum = head.sum(kept.cut, sum_scale());
         keep(kept);
       }
       return draws() ? head.draw(kept.cut, draw()) : -1;
@@ -127,33 +127,33 @@ class Rule {
   }
 
   JAX_SAMPLE_INLINE void keep(Prefix<Value> kept) {
-    shelf_.write([&](auto& on) { on.kept = kept; });
+    state_.write([&](auto& state) { state.kept = kept; });
   }
 
   // Also forgets a tally that no longer holds, or is not on the scale that the report needs.
   JAX_SAMPLE_INLINE Prefix<Value> after_min_p(Prefix<Value> kept) const {
-    const Rank likely = min_p_cut(settings_, filter());
-    const bool holds = kTask == Task::kReport && likely <= kept.cut &&
-                       tally_scale().temperature == filter().temperature;
-    return {greater(kept.cut, likely), holds ? kept.tally : Tally{}};
+    const SortKey likely = min_p_cut(settings_, filter());
+    const bool holds = kTask == Task::kLogprobs && likely <= kept.cut &&
+                       sum_scale().temperature == filter().temperature;
+    return {max(kept.cut, likely), holds ? kept.sum : WeightAndCount{}};
   }
 
   // InfiniCore's rule, in which top-p is a share of the whole row.
   template <class Head>
-  JAX_SAMPLE_INLINE Rank invert_running_weight(Head& head, Rank cut) {
-    double share = lesser(settings_.top_p, 1.0f);
+  JAX_SAMPLE_INLINE SortKey invert_running_weight(Head& head, SortKey cut) {
+    double share = min(settings_.top_p, 1.0f);
     if (share < 1 && cut != filter().finite_cut()) {
-      const Tallies row = row_.tallies(filter().finite_cut(), cut, filter());
-      share = lesser(share * (double(row.outer) / double(row.inner.weight)), 1.0);
+      const NestedSums row = row_.nested_sums(filter().finite_cut(), cut, filter());
+      share = min(share * (double(row.outer) / double(row.inner.weight)), 1.0);
     }
     return head.prefix_holding(share * settings_.random_val, cut, filter()).cut;
   }
 
   // A token needs no exact nucleus. The winner among a few tokens too many is the winner among the
   // kept ones if it is kept itself; if it is not, neither is any token after it.
-  JAX_SAMPLE_INLINE int32_t draw_until_kept(Row& row, Rank top_k_cut) {
+  JAX_SAMPLE_INLINE int32_t draw_until_kept(Row& row, SortKey top_k_cut) {
     Prefix<Value> kept = {top_k_cut};
-    Rank sure = 0;
+    SortKey sure = 0;
     if (settings_.top_p < 1) {
       const auto bracket = row.bracket(top_k_cut, settings_.top_p, filter());
       if (needs_cut()) {
@@ -163,16 +163,17 @@ class Rule {
       }
     }
     kept = after_min_p(kept);
-    shelf_.write(
-        [&](auto& on) { on.kept = kept, on.top_k_cut = top_k_cut, on.surely_kept = sure; });
+    state_.write([&](auto& state) {
+      state.kept = kept, state.top_k_cut = top_k_cut, state.surely_kept = sure;
+    });
     if (!draws()) return -1;
     while (true) {
       const int32_t token = row.draw(draw());
-      if (shelf_->kept.cut >= shelf_->surely_kept) return token;
-      const Rank winner = Order<Value>::rank(row.at(token), token);
-      if (winner >= shelf_->surely_kept) return token;
+      if (state_->kept.cut >= state_->surely_kept) return token;
+      const SortKey winner = Order<Value>::sort_key(row.at(token), token);
+      if (winner >= state_->surely_kept) return token;
       keep({winner + 1});
-      const Tallies weights = row.tallies(shelf_->top_k_cut, winner + 1, filter());
+      const NestedSums weights = row.nested_sums(state_->top_k_cut, winner + 1, filter());
       if (weights.inner.weight < share_of(settings_.top_p, weights.outer)) return token;
     }
   }
@@ -180,60 +181,61 @@ class Rule {
   JAX_SAMPLE_INLINE bool draws() const { return kTask == Task::kSample || problem_.key.data; }
 
   JAX_SAMPLE_INLINE bool needs_cut() const {
-    return kTask == Task::kReport &&
-           (problem_.num_kept || problem_.cut_logit || problem_.cut_index || reports_filtered());
+    return kTask == Task::kLogprobs &&
+           (problem_.num_kept || problem_.cut_logit || problem_.cut_index || wants_filtered());
   }
 
-  JAX_SAMPLE_INLINE bool reports_logprobs() const { return problem_.logprob || problem_.top_n; }
+  JAX_SAMPLE_INLINE bool wants_logprobs() const { return problem_.logprob || problem_.top_n; }
 
-  JAX_SAMPLE_INLINE bool reports_filtered() const {
-    return reports_logprobs() && problem_.kind == LogprobKind::kFiltered;
+  JAX_SAMPLE_INLINE bool wants_filtered() const {
+    return wants_logprobs() && problem_.kind == LogprobKind::kFiltered;
   }
 
-  JAX_SAMPLE_INLINE bool lacks_tally(const Prefix<Value>& kept) const {
-    return (problem_.num_kept || reports_filtered()) && kept.tally.count == 0;
+  JAX_SAMPLE_INLINE bool lacks_sum(const Prefix<Value>& kept) const {
+    return (problem_.num_kept || wants_filtered()) && kept.sum.count == 0;
   }
 
-  JAX_SAMPLE_INLINE void report(int32_t drawn) {
-    constexpr Rank kNothing = Order<Value>::kNothing;
+  JAX_SAMPLE_INLINE void write_logprobs(int32_t drawn) {
+    constexpr SortKey kNothing = Order<Value>::kNothing;
     const Problem& p = problem_;
-    const Prefix<Value>& known = shelf_->kept;
-    const Scale<Value> scale = report_scale();
-    const Rank cut = known.cut, support = reports_filtered() ? cut : scale.finite_cut();
-    const Tallies found =
-        row_.tallies(reports_logprobs() && !reports_filtered() ? support : kNothing,
-                     lacks_tally(known) ? cut : kNothing, scale);
-    const Tally kept = known.tally.count ? known.tally : found.inner;
+    const Prefix<Value>& known = state_->kept;
+    const Scale<Value> scale = logprob_scale();
+    const SortKey cut = known.cut, support = wants_filtered() ? cut : scale.finite_cut();
+    const NestedSums found =
+        row_.nested_sums(wants_logprobs() && !wants_filtered() ? support : kNothing,
+                         lacks_sum(known) ? cut : kNothing, scale);
+    const WeightAndCount kept = known.sum.count ? known.sum : found.inner;
     if (row_.lane() == 0) {
       if (p.num_kept) p.num_kept[number_] = int32_t(kept.count);
-      if (p.row_max) p.row_max[number_] = filter().max;
+      if (p.row_max) p.row_max[number_] = filter().maximum;
       if (p.cut_logit) p.cut_logit[number_] = Order<Value>::value(cut);
       if (p.cut_index) p.cut_index[number_] = Order<Value>::index(cut);
     }
-    if (!reports_logprobs()) return;
+    if (!wants_logprobs()) return;
 
-    const float log_total = scale.log_of(reports_filtered() ? kept.weight : found.outer);
-    const auto logprob_of = [&](Rank rank) {
-      return rank >= support ? scale.z(Order<Value>::value(rank)) - log_total : -kInfinity;
+    const float log_total = scale.log_of(wants_filtered() ? kept.weight : found.outer);
+    const auto logprob_of = [&](SortKey key) {
+      return key >= support ? scale.z(Order<Value>::value(key)) - log_total : -kInfinity;
     };
 
     if (p.logprob && row_.lane() == 0) {
       const int32_t token = p.read(p.given_token, number_, drawn);
       const bool exists = token >= 0 && token < p.vocab;
-      p.logprob[number_] = exists ? logprob_of(Order<Value>::rank(row_.at(token), token)) : kNaN;
+      p.logprob[number_] =
+          exists ? logprob_of(Order<Value>::sort_key(row_.at(token), token)) : kNaN;
     }
     if (p.top_n) {
       const uint64_t first = uint64_t(number_) * p.top_n;
-      row_.list_first(p.top_n, filter(), [&](int32_t position, Rank rank) {
-        p.top_tokens[first + position] = Order<Value>::index(rank);
-        p.top_logprobs[first + position] = logprob_of(rank);
+      row_.list_first(p.top_n, filter(), [&](int32_t position, SortKey key) {
+        p.top_tokens[first + position] = Order<Value>::index(key);
+        p.top_logprobs[first + position] = logprob_of(key);
       });
     }
   }
 
   static JAX_SAMPLE_INLINE void write_invalid(const Problem& p, uint32_t number, Row& row) {
     if (p.token && row.lane() == 0) p.token[number] = -1;
-    if constexpr (kTask == Task::kReport) {
+    if constexpr (kTask == Task::kLogprobs) {
       if (row.lane() == 0) {
         if (p.num_kept) p.num_kept[number] = 0;
         if (p.row_max) p.row_max[number] = kNaN;
@@ -252,7 +254,7 @@ class Rule {
   const uint32_t number_;
   Row& row_;
   const Settings& settings_;
-  decltype(row_.shelf()) shelf_;
+  decltype(row_.state()) state_;
 };
 
 }  // namespace jax_sample

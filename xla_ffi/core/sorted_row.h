@@ -9,66 +9,66 @@ namespace jax_sample {
 // A cut, and the tally of what it keeps. Its count is 0 if that is not known.
 template <class Value>
 struct Prefix {
-  RankOf<Value> cut;
-  Tally tally;
+  SortKeyOf<Value> cut;
+  WeightAndCount sum;
 };
 
 // `List` has size, rank(position) and cumulative(position), the running weight under `scale`.
-// `Team` is the threads that share the work: lane(), lanes(), count(flag) and reduce<Op>(value).
-template <class ValueType, class List, class Team>
+// `Group` is the threads that share the work: lane(), lanes(), count(flag) and reduce<Op>(value).
+template <class ValueType, class List, class Group>
 class SortedRow {
  public:
   using Value = ValueType;
-  using Rank = RankOf<Value>;
+  using SortKey = SortKeyOf<Value>;
   static constexpr bool kSorted = true;
 
-  JAX_SAMPLE_INLINE SortedRow(List list, Team& team, float temperature)
-      : list_(list), team_(team), temperature_(temperature) {}
+  JAX_SAMPLE_INLINE SortedRow(List list, Group& group, float temperature)
+      : list_(list), group_(group), temperature_(temperature) {}
 
   JAX_SAMPLE_INLINE int32_t size() const { return list_.size; }
 
   // The rank of token number `count`, counted from 1, or of the last if there are fewer.
-  JAX_SAMPLE_INLINE Rank nth(uint64_t count) const {
-    return list_.rank(int32_t(lesser<uint64_t>(count, list_.size)) - 1);
+  JAX_SAMPLE_INLINE SortKey nth(uint64_t count) const {
+    return list_.sort_key(int32_t(min<uint64_t>(count, list_.size)) - 1);
   }
 
   // The tokens up to the first whose running weight reaches `bar`.
-  JAX_SAMPLE_INLINE Prefix<Value> prefix_reaching(Weight bar) {
+  JAX_SAMPLE_INLINE Prefix<Value> prefix_reaching(Weight threshold) {
     const int32_t last =
-        lesser(count_while([&](int32_t at) { return list_.cumulative(at) < bar; }), size() - 1);
-    return {list_.rank(last), {list_.cumulative(last), uint64_t(last) + 1}};
+        min(count_while([&](int32_t at) { return list_.cumulative(at) < threshold; }), size() - 1);
+    return {list_.sort_key(last), {list_.cumulative(last), uint64_t(last) + 1}};
   }
 
   // The same, for a bar that is `share` of the weight that `cut` keeps.
-  JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, Rank cut,
+  JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, SortKey cut,
                                                  const Scale<Value>& scale) {
-    return prefix_reaching(share_of(share, tally(cut, scale).weight));
+    return prefix_reaching(share_of(share, sum(cut, scale).weight));
   }
 
-  JAX_SAMPLE_INLINE Tally tally(Rank cut, const Scale<Value>& scale) {
-    const int32_t count = count_while([&](int32_t at) { return list_.rank(at) >= cut; });
+  JAX_SAMPLE_INLINE WeightAndCount sum(SortKey cut, const Scale<Value>& scale) {
+    const int32_t count = count_while([&](int32_t at) { return list_.sort_key(at) >= cut; });
     if (scale.temperature == temperature_) return {list_.cumulative(count - 1), uint64_t(count)};
     Weight weight = 0;
-    for (int64_t at = team_.lane(); at < count; at += team_.lanes()) {
-      weight += scale.weight(Order<Value>::value(list_.rank(at)));
+    for (int64_t at = group_.lane(); at < count; at += group_.lanes()) {
+      weight += scale.weight(Order<Value>::value(list_.sort_key(at)));
     }
-    return {team_.template reduce<Sum>(weight), uint64_t(count)};
+    return {group_.template reduce<Sum>(weight), uint64_t(count)};
   }
 
-  JAX_SAMPLE_INLINE int32_t draw(Rank cut, const Draw& draw) {
-    Entry best = Draw::opening();
-    for (int64_t at = team_.lane(); at < list_.size; at += team_.lanes()) {
-      const Rank rank = list_.rank(at);
-      if (rank < cut) break;
-      best = draw.enter(best, Order<float>::value(rank), Order<float>::index(rank));
+  JAX_SAMPLE_INLINE int32_t draw(SortKey cut, const Draw& draw) {
+    Candidate best = Draw::opening();
+    for (int64_t at = group_.lane(); at < list_.size; at += group_.lanes()) {
+      const SortKey key = list_.sort_key(at);
+      if (key < cut) break;
+      best = draw.consider(best, Order<float>::value(key), Order<float>::index(key));
     }
-    return Order<float>::index(team_.template reduce<Max>(best));
+    return Order<float>::index(group_.template reduce<Max>(best));
   }
 
   // Calls emit(position, rank) once for each of the first `count` tokens.
   template <class Emit>
   JAX_SAMPLE_INLINE void list_first(int32_t count, Emit emit) {
-    for (int64_t at = team_.lane(); at < count; at += team_.lanes()) emit(at, list_.rank(at));
+    for (int64_t at = group_.lane(); at < count; at += group_.lanes()) emit(at, list_.sort_key(at));
   }
 
  private:
@@ -77,29 +77,29 @@ class SortedRow {
   JAX_SAMPLE_INLINE int32_t count_while(Predicate holds) {
     uint32_t begin = 0, end = list_.size;
     while (begin < end) {
-      const uint32_t span = end - begin, lanes = team_.lanes();
+      const uint32_t span = end - begin, lanes = group_.lanes();
       const uint32_t step = span <= lanes ? 1 : span / (lanes + 1) + 1;
-      const uint32_t probe = begin + (team_.lane() + 1) * step - 1;
-      const uint32_t passed = team_.count(probe < end && holds(probe));
+      const uint32_t probe = begin + (group_.lane() + 1) * step - 1;
+      const uint32_t passed = group_.count(probe < end && holds(probe));
       begin += passed * step;
-      if (passed < lanes) end = lesser(end, begin + step - 1);
+      if (passed < lanes) end = min(end, begin + step - 1);
     }
     return begin;
   }
 
   List list_;
-  Team& team_;
+  Group& group_;
   float temperature_;
 };
 
 // A sorted list in fast memory.
 template <class Value>
 struct ShortList {
-  const RankOf<Value>* ranks;
+  const SortKeyOf<Value>* keys;
   const Weight* running_weights;
   int32_t size;
 
-  JAX_SAMPLE_INLINE RankOf<Value> rank(int32_t at) const { return ranks[at]; }
+  JAX_SAMPLE_INLINE SortKeyOf<Value> sort_key(int32_t at) const { return keys[at]; }
   JAX_SAMPLE_INLINE Weight cumulative(int32_t at) const { return running_weights[at]; }
 };
 

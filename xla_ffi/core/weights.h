@@ -10,25 +10,25 @@ namespace jax_sample {
 
 using Weight = uint64_t;
 
-struct Tally {
+struct WeightAndCount {
   Weight weight;
   uint64_t count;
 
-  JAX_SAMPLE_INLINE Tally operator+(Tally other) const {
+  JAX_SAMPLE_INLINE WeightAndCount operator+(WeightAndCount other) const {
     return {weight + other.weight, count + other.count};
   }
 };
 
 // What two cuts keep, of which the inner one keeps less. One pass finds both.
-struct Tallies {
+struct NestedSums {
   Weight outer;
-  Tally inner;
+  WeightAndCount inner;
 };
 
 // The least whole weight that reaches `share` of `total`. At least 1: the first token always
 // counts.
 JAX_SAMPLE_INLINE Weight share_of(double share, Weight total) {
-  return greater<Weight>(lesser(Weight(ceil(share * double(total))), total), 1);
+  return max<Weight>(min(Weight(ceil(share * double(total))), total), 1);
 }
 
 #ifndef __CUDACC__
@@ -76,14 +76,14 @@ JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) {
 #endif
 
 // Whether plain float32 arithmetic with this temperature is safe from overflow.
-JAX_SAMPLE_INLINE bool is_tame(float temperature) {
+JAX_SAMPLE_INLINE bool is_moderate(float temperature) {
   return 1e-20f < temperature && temperature < 1e20f;
 }
 
 // A row's maximum and a temperature above 0.
 template <class Value>
 struct Scale {
-  Value max;
+  Value maximum;
   float temperature;
   // log2(weight) = (logit * shrink - max * shrink) * rate. `shrink` is a power of two that keeps
   // the gap and the rate within float32 for every temperature.
@@ -92,31 +92,32 @@ struct Scale {
   float unit;
 
   Scale() = default;
-  JAX_SAMPLE_INLINE Scale(Value max, float temperature, int32_t vocab)
-      : max(max), temperature(temperature) {
+  JAX_SAMPLE_INLINE Scale(Value maximum, float temperature, int32_t vocab)
+      : maximum(maximum), temperature(temperature) {
     const bool uniform = temperature == kInfinity;
     shrink = uniform ? 0x1p-64f : temperature > 1 ? 0.25f : 1.0f;
     rate = uniform ? 0x1p-100f : kLog2E * reciprocal(temperature * shrink);
-    unit = bit_cast<float>(uint32_t(127 + lesser(63 - bit_width(uint64_t(vocab - 1)), 46)) << 23);
+    unit = bit_cast<float>(uint32_t(127 + min(63 - bit_width(uint64_t(vocab - 1)), 46)) << 23);
   }
 
   JAX_SAMPLE_INLINE float z(float logit) const {
-    if (logit == max) return 0;
-    if (logit == -kInfinity || max == kInfinity) return -kInfinity;
-    const float gap = logit - max;
-    const float z = gap >= -FLT_MAX ? gap / temperature : (logit / 2 - max / 2) / temperature * 2;
-    return greater(z, -FLT_MAX);
+    if (logit == maximum) return 0;
+    if (logit == -kInfinity || maximum == kInfinity) return -kInfinity;
+    const float gap = logit - maximum;
+    const float z =
+        gap >= -FLT_MAX ? gap / temperature : (logit / 2 - maximum / 2) / temperature * 2;
+    return max(z, -FLT_MAX);
   }
 
   // Takes one logit or a vector of them.
   template <class Values>
   JAX_SAMPLE_INLINE Values log2_weight(Values logit) const {
-    const Values exponent = (logit * shrink - max * shrink) * rate;
+    const Values exponent = (logit * shrink - maximum * shrink) * rate;
     return exponent < 0.0f ? exponent : 0.0f;  // inf - inf is a maximum too
   }
 
   JAX_SAMPLE_INLINE float exp_z(Value logit) const {
-    if (Order<Value>::kWide && temperature == kInfinity && max < kInfinity) {
+    if (Order<Value>::kWide && temperature == kInfinity && maximum < kInfinity) {
       return logit > -kInfinity;  // no shrink is small enough for float64
     }
     return fast_exp2(float(log2_weight(logit)));
@@ -127,14 +128,14 @@ struct Scale {
   JAX_SAMPLE_INLINE float log_of(Weight total) const { return accurate_log(float(total) / unit); }
 
   // The cut that keeps every token whose z is finite.
-  JAX_SAMPLE_INLINE RankOf<Value> finite_cut() const {
-    return Order<Value>::at_least(max == kInfinity ? max : Order<Value>::kLowestFinite);
+  JAX_SAMPLE_INLINE SortKeyOf<Value> finite_cut() const {
+    return Order<Value>::at_least(maximum == kInfinity ? maximum : Order<Value>::kLowestFinite);
   }
 
   // The cut that keeps every token whose z is finite and at least `least_z`, which is at most 0.
-  JAX_SAMPLE_INLINE RankOf<Value> cut_at(float least_z) const {
-    const float least = fma_rounded_up(temperature, least_z, max);
-    return max < kInfinity && least > -FLT_MAX ? Order<Value>::at_least(least) : finite_cut();
+  JAX_SAMPLE_INLINE SortKeyOf<Value> cut_at(float least_z) const {
+    const float least = fma_rounded_up(temperature, least_z, maximum);
+    return maximum < kInfinity && least > -FLT_MAX ? Order<Value>::at_least(least) : finite_cut();
   }
 };
 

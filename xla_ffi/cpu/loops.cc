@@ -117,13 +117,13 @@ void forbid(const Logit* tile, int32_t size, const uint32_t* words, Logit* out) 
 }
 
 template <class Logit>
-bool raise_maxima(const Logit* tile, int32_t size, Signed<Logit>* maxima) {
+bool update_maxima(const Logit* tile, int32_t size, Signed<Logit>* maxima) {
   using V = Vector<Signed<Logit>>;
   V magnitude = {};
   for (int32_t at = 0; at < size; at += kVectorBytes / sizeof(Logit)) {
     const V bits = load<V>(tile + at);
-    magnitude = greater(magnitude, bits & kMagnitudeBits<Logit>);
-    store(maxima + at, greater(load<V>(maxima + at), flip_negatives<Logit>(bits)));
+    magnitude = max(magnitude, bits & kMagnitudeBits<Logit>);
+    store(maxima + at, max(load<V>(maxima + at), flip_negatives<Logit>(bits)));
   }
   return lane_bits(magnitude > kInfinityBits<Logit>);
 }
@@ -144,14 +144,14 @@ struct BitPositions {
 constexpr BitPositions kBitPositions;
 
 template <class Logit>
-int32_t collect(const Logit* tile, int32_t size, Signed<Logit> floor, uint16_t* offsets) {
+int32_t collect(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16_t* offsets) {
   using V = Vector<Signed<Logit>>;
   int32_t count = 0;
   for (int32_t at = 0; at < size; at += kTileStep) {
     uint64_t below = 0;
 #pragma GCC unroll 16
     for (int lane = 0; lane < kTileStep; lane += kVectorBytes / sizeof(Logit)) {
-      below |= lane_bits(flip_negatives<Logit>(load<V>(tile + at + lane)) < floor) << lane;
+      below |= lane_bits(flip_negatives<Logit>(load<V>(tile + at + lane)) < threshold) << lane;
     }
     const uint64_t reached = ~below;
     if (!reached) continue;
@@ -168,8 +168,8 @@ int32_t collect(const Logit* tile, int32_t size, Signed<Logit> floor, uint16_t* 
 }
 
 template <class Logit>
-Tally tally(const Logit* tile, int32_t size, float value, int32_t last,
-            const Scale<float>& shared) {
+WeightAndCount sum(const Logit* tile, int32_t size, float value, int32_t last,
+                   const Scale<float>& shared) {
   const Scale<float> scale = shared;
   Ints offset = {}, count = {};
   for (int lane = 0; lane < kLanes; ++lane) offset[lane] = lane;
@@ -181,15 +181,15 @@ Tally tally(const Logit* tile, int32_t size, float value, int32_t last,
     store(weights + at, Ints(weight) & kept);
     count -= kept;
   }
-  Tally total = {};
+  WeightAndCount total = {};
   for (int32_t at = 0; at < size; ++at) total.weight += round_weight(weights[at]);
   for (int lane = 0; lane < kLanes; ++lane) total.count += count[lane];
   return total;
 }
 
 template <class Logit>
-int32_t screen(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
-               const Draw& shared, float score) {
+int32_t filter_by_noise(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
+                        const Draw& shared, float score) {
   const Draw draw = shared;
   const uint64_t counter = draw.noise.first_counter + first;
   memset(offsets + count, 0, kSpare * sizeof *offsets);
@@ -221,9 +221,10 @@ int32_t screen(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t cou
 template <class Logit>
 constexpr TypedLoops<Logit> typed_loops() {
   if constexpr (std::is_same_v<Logit, double>) {
-    return {forbid<Logit>, raise_maxima<Logit>, collect<Logit>, nullptr, nullptr};
+    return {forbid<Logit>, update_maxima<Logit>, collect<Logit>, nullptr, nullptr};
   } else {
-    return {forbid<Logit>, raise_maxima<Logit>, collect<Logit>, tally<Logit>, screen<Logit>};
+    return {forbid<Logit>, update_maxima<Logit>, collect<Logit>, sum<Logit>,
+            filter_by_noise<Logit>};
   }
 }
 

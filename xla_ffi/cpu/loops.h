@@ -40,16 +40,17 @@ struct TypedLoops {
   // Copies the tile, with -inf for the tokens whose bit in `words` is clear.
   void (*forbid)(const Logit* tile, int32_t size, const uint32_t* words, Logit* out);
   // Raises maxima[i] to tile[i]. Returns whether the tile has a NaN.
-  bool (*raise_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
+  bool (*update_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
   // Writes the offsets of the tokens that reach `floor`, and returns their number.
-  int32_t (*collect)(const Logit* tile, int32_t size, Signed<Logit> floor, uint16_t* offsets);
-  // Tallies the tokens above `value`, and those equal to it up to offset `last`. Null for float64.
-  Tally (*tally)(const Logit* tile, int32_t size, float value, int32_t last,
-                 const Scale<float>& scale);
+  int32_t (*collect)(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16_t* offsets);
+  // NestedSums the tokens above `value`, and those equal to it up to offset `last`. Null for
+  // float64.
+  WeightAndCount (*sum)(const Logit* tile, int32_t size, float value, int32_t last,
+                        const Scale<float>& scale);
   // Keeps the offsets of the tokens whose noise may take them to `score`, and returns their number.
   // The tile starts at token `first`. Null for float64.
-  int32_t (*screen)(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
-                    const Draw& draw, float score);
+  int32_t (*filter_by_noise)(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
+                             const Draw& draw, float score);
 };
 
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {};

@@ -22,10 +22,10 @@ template <class Logit>
 class Passes : public OneThread {
  public:
   using Value = ValueOf<Logit>;
-  using Rank = RankOf<Value>;
-  using Shelf = PlainShelf<Value>;
+  using SortKey = SortKeyOf<Value>;
+  using StateStorage = PlainRowState<Value>;
 
-  Passes(Logits<Logit> logits, const TypedLoops<Logit>& loops)
+  Passes(LogitSource<Logit> logits, const TypedLoops<Logit>& loops)
       : logits_(logits), loops_(loops), tiles_(logits, loops) {}
 
   uint32_t list_capacity() const { return kListCapacity; }
@@ -37,20 +37,20 @@ class Passes : public OneThread {
   Value maximum() { return tiles_.maximum(); }
 
   // A cut that keeps at least `count` tokens. Where ties would flood the list, it is also by index.
-  Rank bound_for_count(Value, int32_t count) {
+  SortKey bound_for_count(Value, int32_t count) {
     const Value bound = tiles_.bound_for_count(count);
     const bool flooded = tiles_.groups_reaching(bound) > 4 * int64_t(count);
-    return Order<Value>::rank(bound, flooded ? nth_reaching(bound, count) : kLastIndex);
+    return Order<Value>::sort_key(bound, flooded ? nth_reaching(bound, count) : kLastIndex);
   }
 
-  Rank first(Value max) { return Order<Value>::rank(max, nth_reaching(max, 1)); }
+  SortKey first(Value maximum) { return Order<Value>::sort_key(maximum, nth_reaching(maximum, 1)); }
 
   Gathered<Value> gather(Window<Value> window) {
     Gathered<Value> found = {0, {window.highest, window.lowest}};
-    for_each_in(window, [&](Value, Rank rank) {
-      if (found.count < list_capacity()) list_[found.count] = rank;
+    for_each_in(window, [&](Value, SortKey key) {
+      if (found.count < list_capacity()) list_[found.count] = key;
       ++found.count;
-      found.extent = {std::min(found.extent.lowest, rank), std::max(found.extent.highest, rank)};
+      found.extent = {std::min(found.extent.lowest, key), std::max(found.extent.highest, key)};
     });
     return found;
   }
@@ -71,8 +71,8 @@ class Passes : public OneThread {
     const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
     Weight bins[1 << kBinBits];
     std::fill_n(bins, last + 1, 0);
-    for_each_in(window, [&](Value logit, Rank rank) {
-      bins[uint32_t((window.highest - rank) >> shift)] += measure.of(logit);
+    for_each_in(window, [&](Value logit, SortKey key) {
+      bins[uint32_t((window.highest - key) >> shift)] += measure.of(logit);
     });
     FoundBin bin = {0, 0};
     while (bin.number < last && bin.before + bins[bin.number] < target)
@@ -80,27 +80,28 @@ class Passes : public OneThread {
     return bin;
   }
 
-  Tallies tallies(Rank outer, Rank inner, const Scale<Value>& scale) {
-    const Tally all = tally(outer, scale);
-    if (inner > Order<Value>::at_most(scale.max)) return {all.weight};
-    return {all.weight, inner == outer ? all : tally(inner, scale)};
+  NestedSums nested_sums(SortKey outer, SortKey inner, const Scale<Value>& scale) {
+    const WeightAndCount all = sum(outer, scale);
+    if (inner > Order<Value>::at_most(scale.maximum)) return {all.weight};
+    return {all.weight, inner == outer ? all : sum(inner, scale)};
   }
 
   // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
   Bracket<float> bracket(float share, const Scale<float>& scale) const {
     const float least = (0.99f * (1 - share) - 1e-7f) / logits_.size - 1 / scale.unit;
-    const Rank top = Order<float>::at_most(scale.max);
+    const SortKey top = Order<float>::at_most(scale.maximum);
     return {{least > 0 ? scale.cut_at(accurate_log(least)) : scale.finite_cut(), top}, top};
   }
 
-  Entry contest(Window<float> window, const Draw& draw, Entry best) {
+  Candidate draw_in_window(Window<float> window, const Draw& draw, Candidate best) {
     collect_tiles(window.lowest, [&](const Logit* tile, int32_t start, int32_t, int32_t count) {
-      if (count) count = loops_.screen(tile, start, offsets_, count, draw, Draw::score(best));
+      if (count)
+        count = loops_.filter_by_noise(tile, start, offsets_, count, draw, Draw::score(best));
       for (int32_t at = 0; at < count; ++at) {
         const float logit = widen(tile[offsets_[at]]);
         const int32_t token = start + offsets_[at];
-        if (window.contains(Order<float>::rank(logit, token)))
-          best = draw.enter(best, logit, token);
+        if (window.contains(Order<float>::sort_key(logit, token)))
+          best = draw.consider(best, logit, token);
       }
     });
     return best;
@@ -111,12 +112,12 @@ class Passes : public OneThread {
   // Weighing one token costs about as much as weighing this many in a vector loop.
   static constexpr int kVectorAdvantage = 8;
 
-  Tally tally(Rank cut, const Scale<Value>& scale) {
-    Tally total = {};
+  WeightAndCount sum(SortKey cut, const Scale<Value>& scale) {
+    WeightAndCount total = {};
     if constexpr (!Order<Value>::kWide) {
       if (cut == Order<float>::at_least(-FLT_MAX)) {
         tiles_.for_each([&](const Logit* tile, int32_t, int32_t size) {
-          total = total + loops_.tally(tile, size, -FLT_MAX, size, scale);
+          total = total + loops_.sum(tile, size, -FLT_MAX, size, scale);
         });
         return total;
       }
@@ -125,12 +126,13 @@ class Passes : public OneThread {
       if constexpr (!Order<Value>::kWide) {
         if (count * kVectorAdvantage > size) {
           const int64_t last = std::max<int64_t>(int64_t(kLastIndex) - uint32_t(cut) - start, -1);
-          total = total + loops_.tally(tile, size, Order<float>::value(cut), last, scale);
+          total = total + loops_.sum(tile, size, Order<float>::value(cut), last, scale);
           return;
         }
       }
-      visit_collected(tile, start, count, {cut, Order<Value>::at_most(scale.max)},
-                      [&](Value logit, Rank) { total = total + Tally{scale.weight(logit), 1}; });
+      visit_collected(
+          tile, start, count, {cut, Order<Value>::at_most(scale.maximum)},
+          [&](Value logit, SortKey) { total = total + WeightAndCount{scale.weight(logit), 1}; });
     });
     return total;
   }
@@ -138,9 +140,9 @@ class Passes : public OneThread {
   // The index of token number `count`, in index order, among those that reach `value`.
   int32_t nth_reaching(Value value, int32_t count) {
     int32_t index = kLastIndex;
-    const auto floor = Tiles<Logit>::floor_of(value);
+    const auto threshold = Tiles<Logit>::threshold_of(value);
     tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      const int32_t found = count ? loops_.collect(tile, size, floor, offsets_) : 0;
+      const int32_t found = count ? loops_.collect(tile, size, threshold, offsets_) : 0;
       for (int32_t at = 0; at < found && count; ++at) {
         if (widen(tile[offsets_[at]]) >= value && --count == 0) index = start + offsets_[at];
       }
@@ -151,12 +153,12 @@ class Passes : public OneThread {
   // Calls visit(tile, first token, padded size, count), with `count` offsets collected: those of
   // the tokens that `cut` keeps, and a few more.
   template <class Visit>
-  void collect_tiles(Rank cut, Visit visit) {
-    const auto with_ties = Tiles<Logit>::floor_of(Order<Value>::value(cut));
-    const auto past_ties = Tiles<Logit>::floor_above(cut >> 32);
+  void collect_tiles(SortKey cut, Visit visit) {
+    const auto with_ties = Tiles<Logit>::threshold_of(Order<Value>::value(cut));
+    const auto past_ties = Tiles<Logit>::threshold_above(cut >> 32);
     tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      const auto floor = start > Order<Value>::index(cut) ? past_ties : with_ties;
-      visit(tile, start, size, loops_.collect(tile, size, floor, offsets_));
+      const auto threshold = start > Order<Value>::index(cut) ? past_ties : with_ties;
+      visit(tile, start, size, loops_.collect(tile, size, threshold, offsets_));
     });
   }
 
@@ -172,16 +174,16 @@ class Passes : public OneThread {
                        Visit visit) {
     for (int32_t at = 0; at < count && offsets_[at] < logits_.size - start; ++at) {
       const Value logit = widen(tile[offsets_[at]]);
-      const Rank rank = Order<Value>::rank(logit, start + offsets_[at]);
-      if (window.contains(rank)) visit(logit, rank);
+      const SortKey key = Order<Value>::sort_key(logit, start + offsets_[at]);
+      if (window.contains(key)) visit(logit, key);
     }
   }
 
-  const Logits<Logit> logits_;
+  const LogitSource<Logit> logits_;
   const TypedLoops<Logit>& loops_;
   Tiles<Logit> tiles_;
   uint16_t offsets_[kTile + kSpare];
-  Rank list_[kListCapacity];
+  SortKey list_[kListCapacity];
   Weight running_weights_[kListCapacity];
 };
 

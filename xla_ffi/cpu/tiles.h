@@ -13,7 +13,8 @@ class Tiles {
  public:
   using Value = ValueOf<Logit>;
 
-  Tiles(Logits<Logit> logits, const TypedLoops<Logit>& loops) : logits_(logits), loops_(loops) {}
+  Tiles(LogitSource<Logit> logits, const TypedLoops<Logit>& loops)
+      : logits_(logits), loops_(loops) {}
 
   // Calls visit(tile, first token, padded size) for each tile.
   template <class Visit>
@@ -42,11 +43,11 @@ class Tiles {
     std::fill_n(maxima_, groups_, kMinusInfinity);
     bool has_nan = false;
     for_each([&](const Logit* tile, int32_t, int32_t size) {
-      has_nan |= loops_.raise_maxima(tile, size, maxima_);
+      has_nan |= loops_.update_maxima(tile, size, maxima_);
     });
-    Signed<Logit> max = kMinusInfinity;
-    for (int32_t at = 0; at < groups_; ++at) max = std::max(max, maxima_[at]);
-    return has_nan ? kNaN : widen(logit_of(max));
+    Signed<Logit> maximum = kMinusInfinity;
+    for (int32_t at = 0; at < groups_; ++at) maximum = std::max(maximum, maxima_[at]);
+    return has_nan ? kNaN : widen(logit_of(maximum));
   }
 
   // A value that at least `count` tokens reach: that of group maximum number `count`. Groups
@@ -65,12 +66,13 @@ class Tiles {
   }
 
   int32_t groups_reaching(Value value) const {
-    return std::count_if(maxima_, maxima_ + groups_,
-                         [floor = floor_of(value)](auto max) { return max >= floor; });
+    return std::count_if(
+        maxima_, maxima_ + groups_,
+        [threshold = threshold_of(value)](auto maximum) { return maximum >= threshold; });
   }
 
   // A floor for `collect` that lets every logit of `value` or more through.
-  static Signed<Logit> floor_of(Value value) {
+  static Signed<Logit> threshold_of(Value value) {
     // -0 is 0, and so are subnormal numbers on a thread that flushes them.
     if (std::abs(value) < FLT_MIN) value = -FLT_MIN;
     if constexpr (sizeof(Logit) == sizeof(Value)) {
@@ -88,9 +90,10 @@ class Tiles {
   }
 
   // One that lets every logit above the value of this key through.
-  static Signed<Logit> floor_above(typename Order<Value>::Key key) {
-    if (key == Order<Value>::key(0)) return 1;
-    return floor_of(Order<Value>::value_of_key(std::min(key + 1, Order<Value>::key(kInfinity))));
+  static Signed<Logit> threshold_above(typename Order<Value>::Bits key) {
+    if (key == Order<Value>::bits(0)) return 1;
+    return threshold_of(
+        Order<Value>::value_of_bits(std::min(key + 1, Order<Value>::bits(kInfinity))));
   }
 
  private:
@@ -100,7 +103,7 @@ class Tiles {
 
   static Logit logit_of(Signed<Logit> x) { return bit_cast<Logit>(flip_negatives<Logit>(x)); }
 
-  const Logits<Logit> logits_;
+  const LogitSource<Logit> logits_;
   const TypedLoops<Logit>& loops_;
   int32_t groups_ = 0;
   alignas(64) Logit copy_[kTile];

@@ -28,7 +28,7 @@ __global__ void fill_keys(const __grid_constant__ Problem problem, Chunk chunk, 
   if (at >= chunk.tokens) return;
   if (half == 0) indices[at] = at;
   const uint32_t index = indices[at];
-  const uint64_t key = Order<Value>::key_or_nan(logit_in<Value>(problem, chunk, index));
+  const uint64_t key = Order<Value>::bits_or_nan(logit_in<Value>(problem, chunk, index));
   keys[at] = uint64_t(chunk.rows - 1 - index / problem.vocab) << 32 | uint32_t(key >> 32 * half);
 }
 
@@ -38,9 +38,9 @@ __global__ void weigh(const __grid_constant__ Problem problem, Chunk chunk, cons
   const uint32_t at = grid_thread();
   if (at >= chunk.tokens) return;
   const uint32_t row = at / problem.vocab;
-  const Value max = logit_in<Value>(problem, chunk, indices[row * problem.vocab]);
+  const Value maximum = logit_in<Value>(problem, chunk, indices[row * problem.vocab]);
   const float temperature = filter_temperature(problem, problem.settings_of(chunk.first_row + row));
-  const Scale<Value> scale(max, temperature, problem.vocab);
+  const Scale<Value> scale(maximum, temperature, problem.vocab);
   weights[at] = scale.weight(logit_in<Value>(problem, chunk, indices[at]));
 }
 
@@ -49,8 +49,8 @@ template <class Value, Task kTask>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     pick(const __grid_constant__ Problem problem, Chunk chunk, const uint32_t* indices,
          const Weight* running_weights) {
-  __shared__ Mailbox mailbox;
-  Block block(mailbox);
+  __shared__ ReduceStorage storage;
+  Block block(storage);
   const uint32_t number = chunk.first_row + blockIdx.x, first = blockIdx.x * problem.vocab;
   const Weight before = first ? running_weights[first - 1] : 0;
   const Settings settings = problem.settings_of(number);
@@ -66,13 +66,13 @@ struct KeyOfLogit {
   Problem problem;
   Chunk chunk;
 
-  JAX_SAMPLE_INLINE typename Order<Value>::Key operator()(int32_t index) const {
-    return Order<Value>::key_or_nan(logit_in<Value>(problem, chunk, index));
+  JAX_SAMPLE_INLINE typename Order<Value>::Bits operator()(int32_t index) const {
+    return Order<Value>::bits_or_nan(logit_in<Value>(problem, chunk, index));
   }
 };
 
 template <class Value>
-using Winner = cub::KeyValuePair<int, typename Order<Value>::Key>;
+using Winner = cub::KeyValuePair<int, typename Order<Value>::Bits>;
 
 template <class Value>
 __global__ void pick_greedy(const __grid_constant__ Problem problem, Chunk chunk,
@@ -80,8 +80,8 @@ __global__ void pick_greedy(const __grid_constant__ Problem problem, Chunk chunk
   const uint32_t at = grid_thread();
   if (at >= chunk.rows) return;
   const uint32_t number = chunk.first_row + at;
-  const Value max = Order<Value>::value_of_key(winners[at].value);
-  problem.token[number] = is_valid(problem.settings_of(number), max) ? winners[at].key : -1;
+  const Value maximum = Order<Value>::value_of_bits(winners[at].value);
+  problem.token[number] = is_valid(problem.settings_of(number), maximum) ? winners[at].key : -1;
 }
 
 }  // namespace jax_sample::cuda

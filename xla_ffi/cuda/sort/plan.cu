@@ -34,7 +34,7 @@ class Pipeline {
         temporary_bytes_(layout.temporary_bytes) {}
 
   Status run() {
-    if (problem_.all_greedy && problem_.task != Task::kReport)
+    if (problem_.all_greedy && problem_.task != Task::kLogprobs)
       return problem_.token ? run_greedy() : Status{};
     JAX_SAMPLE_TRY(sort());
     Weight* weights = keys_.Alternate();

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/problem.h"
-#include "core/shelf.h"
-#include "cuda/team.cuh"
+#include "core/row_state.h"
+#include "cuda/common/collectives.cuh"
 
 namespace jax_sample::cuda {
 
@@ -34,8 +34,8 @@ struct WholeList {
   JAX_SAMPLE_INLINE int32_t token(int32_t at) const { return indices[at] - first_index; }
   JAX_SAMPLE_INLINE Weight cumulative(int32_t at) const { return running_weights[at] - before; }
 
-  JAX_SAMPLE_INLINE RankOf<Value> rank(int32_t at) const {
-    return Order<Value>::rank(logits.at(token(at)), token(at));
+  JAX_SAMPLE_INLINE SortKeyOf<Value> sort_key(int32_t at) const {
+    return Order<Value>::sort_key(logits.at(token(at)), token(at));
   }
 };
 
@@ -51,21 +51,21 @@ class WholeSortedRow {
   JAX_SAMPLE_INLINE uint32_t lane() const { return threadIdx.x; }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return blockDim.x; }
   JAX_SAMPLE_INLINE Value at(int32_t token) const { return list_.logits.at(token); }
-  JAX_SAMPLE_INLINE PlainShelf<Value>& shelf() { return shelf_; }
+  JAX_SAMPLE_INLINE PlainRowState<Value>& state() { return state_; }
   JAX_SAMPLE_INLINE Value maximum() const { return at(list_.token(0)); }  // a NaN sorts first
-  JAX_SAMPLE_INLINE RankOf<Value> first() const { return list_.rank(0); }
+  JAX_SAMPLE_INLINE SortKeyOf<Value> first() const { return list_.sort_key(0); }
 
   template <class Then>
   JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, bool, Then then) {
-    return then(sorted_, greater(top_k ? sorted_.nth(top_k) : 0, scale.finite_cut()));
+    return then(sorted_, max(top_k ? sorted_.nth(top_k) : 0, scale.finite_cut()));
   }
 
-  JAX_SAMPLE_INLINE Tallies tallies(RankOf<Value> outer, RankOf<Value> inner,
-                                    const Scale<Value>& scale) {
-    const auto tally = [&](RankOf<Value> cut) {
-      return cut == Order<Value>::kNothing ? Tally{} : sorted_.tally(cut, scale);
+  JAX_SAMPLE_INLINE NestedSums nested_sums(SortKeyOf<Value> outer, SortKeyOf<Value> inner,
+                                           const Scale<Value>& scale) {
+    const auto sum = [&](SortKeyOf<Value> cut) {
+      return cut == Order<Value>::kNothing ? WeightAndCount{} : sorted_.sum(cut, scale);
     };
-    return {tally(outer).weight, tally(inner)};
+    return {sum(outer).weight, sum(inner)};
   }
 
   template <class Emit>
@@ -76,7 +76,7 @@ class WholeSortedRow {
  private:
   WholeList<Value> list_;
   Sorted sorted_;
-  PlainShelf<Value> shelf_;
+  PlainRowState<Value> state_;
 };
 
 }  // namespace jax_sample::cuda

@@ -2,8 +2,8 @@
 // Tokens that are forbidden or outside the row read as -inf, and no load leaves the row.
 #pragma once
 
-#include "cuda/packet.cuh"
-#include "cuda/team.cuh"
+#include "cuda/common/collectives.cuh"
+#include "cuda/common/packet.cuh"
 #include "cuda/tiled/tiled_problem.cuh"
 
 namespace jax_sample::cuda {
@@ -11,11 +11,11 @@ namespace jax_sample::cuda {
 constexpr int32_t kTileThreads = 256;
 
 template <class Logit>
-struct TiledRow : Logits<Logit> {
+struct TiledRow : LogitSource<Logit> {
   JAX_SAMPLE_INLINE TiledRow(const TiledProblem& p, uint32_t row)
-      : Logits<Logit>{static_cast<const Logit*>(p.logits) + uint64_t(row) * uint32_t(p.vocab),
-                      p.vocab,
-                      {p.bitmask.of_row(row), p.mask_words}} {}
+      : LogitSource<Logit>{static_cast<const Logit*>(p.logits) + uint64_t(row) * uint32_t(p.vocab),
+                           p.vocab,
+                           {p.bitmask.of_row(row), p.mask_words}} {}
 
   // Negative if the first tile starts before the row.
   JAX_SAMPLE_INLINE int32_t first_token(uint32_t tile) const {
@@ -37,7 +37,7 @@ struct BlockTile {
 
   JAX_SAMPLE_INLINE BlockTile(const TiledRow<Logit>& row, uint32_t number)
       : first(row.first_token(number) + threadIdx.x) {
-    const Logit* const own = afresh(row.data + first);
+    const Logit* const own = opaque(row.data + first);
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
       logits[at] = row.has(token(at)) ? widen(own[at * kTileThreads]) : -kInfinity;
@@ -81,17 +81,17 @@ class WarpTile {
   JAX_SAMPLE_INLINE float max() const {
     Packet<Logit> highest = packets_[0];
 #pragma unroll
-    for (int at = 1; at < kPackets; ++at) highest.raise_to(packets_[at]);
+    for (int at = 1; at < kPackets; ++at) highest.max_with(packets_[at]);
     return highest.max();
   }
 
   // A bit for each of the lane's tokens that reaches `least`.
   JAX_SAMPLE_INLINE uint32_t marks(float least) const {
-    const auto floor = Packet<Logit>::floor_of(least);
+    const auto threshold = Packet<Logit>::threshold_of(least);
     uint32_t marks = 0;
 #pragma unroll
     for (int at = 0; at < kPackets; at += kPacketsPerLoad) {
-      marks |= Packet<Logit>::marks(packets_ + at, floor) << at * kTokens;
+      marks |= Packet<Logit>::marks(packets_ + at, threshold) << at * kTokens;
     }
     return marks;
   }
@@ -116,7 +116,7 @@ class WarpTile {
   }
 
   static JAX_SAMPLE_INLINE Packet<Logit> load_at_edge(const TiledRow<Logit>& row, int32_t first) {
-    const Logit* const own = afresh(row.data + first);
+    const Logit* const own = opaque(row.data + first);
     if (row.has_all(first, kTokens)) return load(own);
     Packet<Logit> forbidden = {};
     forbidden.keep(0);

@@ -10,17 +10,17 @@ struct alignas(16) TileQueue {
   // With `may_take_all`, the unmarked ones come too if sifting would cost more than it saves.
   template <class Tile>
   JAX_SAMPLE_INLINE uint32_t fill(uint32_t marks, bool may_take_all) {
-    constexpr uint32_t kMostSifted = kTileTokens * 7 / 8, kFew = 160;
+    constexpr uint32_t kMostCompacted = kTileTokens * 7 / 8, kFew = 160;
     const uint32_t own = __popc(marks), count = warp_reduce<Sum>(own);
     __syncwarp();
-    if (count == kTileTokens || (count > kMostSifted && may_take_all)) return take_all();
+    if (count == kTileTokens || (count > kMostCompacted && may_take_all)) return take_all();
 
     uint16_t* next = places + (warp_inclusive_sum(own) - own);
     if (count <= kFew) {
 #pragma unroll 1
       for (; marks; marks &= marks - 1) *next++ = Tile::place_of_first(marks);
     } else {
-      const uint32_t lane_offset = afresh(Tile::lane_offset());
+      const uint32_t lane_offset = opaque(Tile::lane_offset());
 #pragma unroll
       for (uint32_t mark = 0; mark < 32; ++mark) {
         if (marks >> mark & 1) *next++ = lane_offset + Tile::mark_offset(mark);

@@ -7,7 +7,7 @@
 
 namespace jax_sample::cuda {
 
-struct Heat;
+struct TilePartial;
 
 template <class T>
 class Strided {
@@ -31,7 +31,7 @@ class Strided {
 struct TiledProblem {
   TiledProblem(const Problem& p, void* workspace, uint32_t block_tiles)
       : logits(p.logits.data),
-        heats(static_cast<Heat*>(workspace)),
+        partials(static_cast<TilePartial*>(workspace)),
         token(p.token),
         vocab(p.vocab),
         mask_words(p.mask_words),
@@ -59,7 +59,7 @@ struct TiledProblem {
   }
 
   const void* logits;
-  Heat* heats;
+  TilePartial* partials;
   int32_t* token;
   int32_t vocab, mask_words;
   uint32_t tiles, block_tiles;  // in a row, and for each block of the heats

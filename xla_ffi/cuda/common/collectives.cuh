@@ -18,7 +18,7 @@ using Run = std::integral_constant<int, kTokens>;
 // The same value, which the compiler no longer recognises. It would otherwise work out all that
 // follows from it ahead of time, for passes that may never run, and spill registers to keep that.
 template <class T>
-JAX_SAMPLE_INLINE T afresh(T value) {
+JAX_SAMPLE_INLINE T opaque(T value) {
   if constexpr (std::is_pointer_v<T>) {
     asm volatile("" : "+l"(value));
     __builtin_assume(__isGlobal(value));
@@ -33,7 +33,7 @@ JAX_SAMPLE_INLINE T afresh(T value) {
   }
 }
 
-JAX_SAMPLE_INLINE uint32_t thread_number() { return afresh(threadIdx.x); }
+JAX_SAMPLE_INLINE uint32_t thread_number() { return opaque(threadIdx.x); }
 JAX_SAMPLE_INLINE uint32_t warp_lane() { return thread_number() % kWarp; }
 
 // Every lane gets the result. Hardware reduces 32-bit words, so wider values go piece by piece.
@@ -44,7 +44,7 @@ JAX_SAMPLE_INLINE T warp_reduce(T value) {
     if constexpr (std::is_same_v<Op, Sum>) return __reduce_add_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Max>) return __reduce_max_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Min>) return __reduce_min_sync(kAllLanes, value);
-  } else if constexpr (std::is_same_v<T, Tallies>) {
+  } else if constexpr (std::is_same_v<T, NestedSums>) {
     return {warp_reduce<Sum>(value.outer),
             {warp_reduce<Sum>(value.inner.weight), warp_reduce<Sum>(uint32_t(value.inner.count))}};
   } else if constexpr (std::is_same_v<Op, Sum>) {
@@ -78,12 +78,12 @@ struct RunningSum {
 };
 
 // One value from each warp or block. Two banks take turns, so that an exchange needs one barrier.
-struct Mailbox {
-  alignas(16) Tallies banks[2][kWarp];  // the widest value
+struct ReduceStorage {
+  alignas(16) NestedSums banks[2][kWarp];  // the widest value
 
   template <class T>
   JAX_SAMPLE_INLINE T* bank(int turn) {
-    static_assert(sizeof(T) <= sizeof(Tallies));
+    static_assert(sizeof(T) <= sizeof(NestedSums));
     return reinterpret_cast<T*>(banks[turn & 1]);
   }
 };
@@ -91,7 +91,7 @@ struct Mailbox {
 // The block's size is a launch-time choice, which rules out CUB's block primitives.
 class Block {
  public:
-  JAX_SAMPLE_INLINE explicit Block(Mailbox& mailbox) : mailbox_(mailbox) {}
+  JAX_SAMPLE_INLINE explicit Block(ReduceStorage& storage) : storage_(storage) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return thread_number(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return threads_; }
@@ -129,13 +129,13 @@ class Block {
   // Lane i gets the value of warp i's last lane.
   template <class T>
   JAX_SAMPLE_INLINE T exchange(T value, T absent) {
-    T* values = mailbox_.bank<T>(turns_ ^= 1);
+    T* values = storage_.bank<T>(turns_ ^= 1);
     if (warp_lane() == kWarp - 1) values[thread_number() / kWarp] = value;
     __syncthreads();
     return warp_lane() < threads_ / kWarp ? values[warp_lane()] : absent;
   }
 
-  Mailbox& mailbox_;
+  ReduceStorage& storage_;
   uint32_t threads_ = blockDim.x;
   // The block's in the lowest bit, and its cluster's above: a second counter would be spilled.
   uint32_t turns_ = 0;

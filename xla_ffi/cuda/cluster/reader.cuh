@@ -5,9 +5,9 @@
 #pragma once
 
 #include "core/order.h"
-#include "cuda/fused/cluster.cuh"
-#include "cuda/fused/shared_memory.h"
-#include "cuda/packet.cuh"
+#include "cuda/cluster/cluster.cuh"
+#include "cuda/cluster/shared_memory.h"
+#include "cuda/common/packet.cuh"
 
 namespace jax_sample::cuda {
 
@@ -35,18 +35,18 @@ class Reader {
       Packet<Logit> highest = packets[kFirst];
 #pragma unroll
       for (int at = kFirst + 1; at < kPacketsPerLoad; ++at) {
-        if (has(at)) highest.raise_to(packets[at]);
+        if (has(at)) highest.max_with(packets[at]);
       }
       return has(kFirst) ? highest.max() : -kInfinity;
     }
   };
 
-  JAX_SAMPLE_INLINE explicit Reader(Logits<Logit> logits)
+  JAX_SAMPLE_INLINE explicit Reader(LogitSource<Logit> logits)
       : logits_{
-            afresh(logits.data), logits.size, {afresh(logits.mask.words), logits.mask.word_count}} {
+            opaque(logits.data), logits.size, {opaque(logits.mask.words), logits.mask.word_count}} {
     const uint32_t misaligned = -reinterpret_cast<uintptr_t>(logits.data) % 16 / sizeof(Logit);
-    head_ = lesser<uint32_t>(misaligned, logits.size);
-    middle_ = reinterpret_cast<const uint4*>(afresh(logits.data + head_));
+    head_ = min<uint32_t>(misaligned, logits.size);
+    middle_ = reinterpret_cast<const uint4*>(opaque(logits.data + head_));
     packets_ = (logits.size - head_) / kTokens;
     // A cluster has a power of two of threads.
     loads_ = (packets_ + stride() - 1) >> (31 - __clz(stride()));
@@ -57,9 +57,9 @@ class Reader {
   // derive from these, and hold all that in registers, or spill it, from first pass to last.
   JAX_SAMPLE_INLINE Reader for_a_pass() const {
     Reader copy = *this;
-    copy.lane_ = afresh(lane_), copy.lanes_ = afresh(lanes_);
-    copy.head_ = afresh(head_), copy.packets_ = afresh(packets_);
-    copy.logits_.mask.word_count = afresh(logits_.mask.word_count);
+    copy.lane_ = opaque(lane_), copy.lanes_ = opaque(lanes_);
+    copy.head_ = opaque(head_), copy.packets_ = opaque(packets_);
+    copy.logits_.mask.word_count = opaque(logits_.mask.word_count);
     return copy;
   }
 
@@ -101,8 +101,8 @@ class Reader {
     return {lane_ < size() - packets_ * kTokens, lane_ + (lane_ < head_ ? 0 : packets_ * kTokens)};
   }
 
-  JAX_SAMPLE_INLINE Value with_edge(Value max) const {
-    return edge().bits ? max_or_nan(max, at(edge().first_token)) : max;
+  JAX_SAMPLE_INLINE Value with_edge(Value maximum) const {
+    return edge().bits ? max_or_nan(maximum, at(edge().first_token)) : maximum;
   }
 
   // The marks of a load's tokens that lie in the row.
@@ -158,24 +158,26 @@ class Reader {
     for (uint32_t section = 0, load = 0; load < loads_; ++section) {
       Value section_max = -kInfinity;
 #pragma unroll 1
-      for (const uint32_t end = lesser(load + section_loads_, loads_); load < end; ++load) {
+      for (const uint32_t end = min(load + section_loads_, loads_); load < end; ++load) {
         section_max = max_or_nan(section_max, fetch(first_packet(load)).max());
       }
-      note(section, section_max);
+      store_section_max(section, section_max);
       thread_max = max_or_nan(thread_max, section_max);
     }
     return with_edge(thread_max);
   }
 
-  JAX_SAMPLE_INLINE void note(uint32_t section, Value max) { noted_max(section) = coarse_key(max); }
+  JAX_SAMPLE_INLINE void store_section_max(uint32_t section, Value maximum) {
+    section_max(section) = coarse_bits(maximum);
+  }
 
   // A bit for each of this thread's sections that may hold `least` or more.
   JAX_SAMPLE_INLINE uint32_t sections_reaching(Value least) const {
-    const uint16_t floor = coarse_key(least);
+    const uint16_t threshold = coarse_bits(least);
     uint32_t sections = 0;
 #pragma unroll 1
     for (uint32_t section = 0; section * section_loads_ < loads_; ++section) {
-      sections |= uint32_t(noted_max(section) >= floor) << section;
+      sections |= uint32_t(section_max(section) >= threshold) << section;
     }
     return sections;
   }
@@ -227,7 +229,7 @@ class Reader {
 #pragma unroll
     for (int at = 0; at < kPacketsPerLoad; ++at) {
       const uint32_t number = token / 32 + at * (lanes_ * kTokens / 32);
-      const uint32_t* word = afresh(logits_.mask.words + number);
+      const uint32_t* word = opaque(logits_.mask.words + number);
       const uint32_t low = number < count ? __ldg(word) : 0;
       const uint32_t high = number < straddling ? __ldg(word + 1) : 0;
       visit(at, __funnelshift_r(low, high, bit));
@@ -235,16 +237,16 @@ class Reader {
   }
 
   // Rounds monotonically, so comparing two of these never rules out a section wrongly.
-  static JAX_SAMPLE_INLINE uint16_t coarse_key(Value value) {
-    return Order<float>::key(float(value)) >> 16;
+  static JAX_SAMPLE_INLINE uint16_t coarse_bits(Value value) {
+    return Order<float>::bits(float(value)) >> 16;
   }
 
-  static JAX_SAMPLE_INLINE uint16_t& noted_max(uint32_t section) {
-    constexpr uint32_t kOffset = SharedLayout<RankOf<Value>>::kSectionMaxima;
+  static JAX_SAMPLE_INLINE uint16_t& section_max(uint32_t section) {
+    constexpr uint32_t kOffset = SharedLayout<SortKeyOf<Value>>::kSectionMaxima;
     return shared_array<uint16_t>(kOffset)[section * blockDim.x + thread_number()];
   }
 
-  Logits<Logit> logits_;
+  LogitSource<Logit> logits_;
   uint32_t lane_ = Cluster::lane(), lanes_ = Cluster::lanes();
   const uint4* middle_;
   uint32_t head_;           // tokens before the first aligned one

@@ -2,25 +2,25 @@
 #pragma once
 
 #include "core/rule.h"
-#include "cuda/contestant.cuh"
+#include "cuda/common/approx_argmax.cuh"
 #include "cuda/tiled/tile.cuh"
 
 namespace jax_sample::cuda {
 
-struct alignas(kBytesPerTile) Heat {
-  Lead lead;           // no token of the tile that can win the row is clearly better
-  float max;           // NaN if any logit is
-  float leader_logit;  // for min-p to judge: +inf if there is none, and -inf if there is doubt
+struct alignas(kBytesPerTile) TilePartial {
+  ApproxBest best;   // no token of the tile that can win the row is clearly better
+  float maximum;     // NaN if any logit is
+  float best_logit;  // for min-p to judge: +inf if there is none, and -inf if there is doubt
 };
 
-JAX_SAMPLE_INLINE Heat* heats_of(const TiledProblem& problem, uint32_t row) {
-  return problem.heats + uint64_t(row) * problem.tiles;
+JAX_SAMPLE_INLINE TilePartial* partials_of(const TiledProblem& problem, uint32_t row) {
+  return problem.partials + uint64_t(row) * problem.tiles;
 }
 
 // A row's settings, as its heats use them. A score is `logit * rate` plus noise, in powers of two.
-struct alignas(16) Terms {
-  Terms() = default;
-  JAX_SAMPLE_INLINE Terms(const TiledProblem& p, const Settings& s)
+struct alignas(16) DrawParams {
+  DrawParams() = default;
+  JAX_SAMPLE_INLINE DrawParams(const TiledProblem& p, const Settings& s)
       : key{s.key[0], s.key[1]},
         first_counter(uint64_t(s.noise_place[0]) * uint32_t(p.vocab)),
         rate(kLog2E * reciprocal(s.temperature)),
@@ -33,14 +33,15 @@ struct alignas(16) Terms {
   JAX_SAMPLE_INLINE Noise noise() const { return {key[0], key[1], first_counter, 0, false}; }
 
   // Min-p's cut if the row's maximum is `max`. A higher maximum only raises it.
-  JAX_SAMPLE_INLINE float least_kept(float max) const {
-    return fmaxf(fma_rounded_up(filter_temperature, least_z, max), -FLT_MAX);
+  JAX_SAMPLE_INLINE float least_kept(float maximum) const {
+    return fmaxf(fma_rounded_up(filter_temperature, least_z, maximum), -FLT_MAX);
   }
 
   template <class Logit>
-  JAX_SAMPLE_INLINE Heat heat(const TiledRow<Logit>& row, Lead lead, float max) const {
-    if (!filtered) return {lead, max, kInfinity};
-    return {lead, max, lead.is_settled() ? widen(row.data[lead.token]) : -kInfinity};
+  JAX_SAMPLE_INLINE TilePartial partial(const TiledRow<Logit>& row, ApproxBest best,
+                                        float maximum) const {
+    if (!filtered) return {best, maximum, kInfinity};
+    return {best, maximum, best.is_certain() ? widen(row.data[best.token]) : -kInfinity};
   }
 
   uint32_t key[2];
@@ -58,31 +59,31 @@ JAX_SAMPLE_INLINE float warp_max(float value) {
 }
 
 // Turns each thread's lead and maximum into its block's, in all warps or only in the first.
-JAX_SAMPLE_INLINE void merge_in_block(Lead& lead, float& max, bool for_all) {
+JAX_SAMPLE_INLINE void merge_in_block(ApproxBest& best, float& maximum, bool for_all) {
   constexpr uint32_t kWarps = kTileThreads / kWarp;
-  __shared__ Heat parts[kWarps];
-  const Heat own = {warp_reduce<Max>(lead), warp_max(max)};
+  __shared__ TilePartial parts[kWarps];
+  const TilePartial own = {warp_reduce<Max>(best), warp_max(maximum)};
   if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = own;
   __syncthreads();
   if (!for_all && threadIdx.x >= kWarp) return;
-  const Heat part =
-      threadIdx.x % kWarp < kWarps ? parts[threadIdx.x % kWarp] : Heat{{}, -kInfinity};
-  lead = warp_reduce<Max>(part.lead), max = warp_max(part.max);
+  const TilePartial part =
+      threadIdx.x % kWarp < kWarps ? parts[threadIdx.x % kWarp] : TilePartial{{}, -kInfinity};
+  best = warp_reduce<Max>(part.best), maximum = warp_max(part.maximum);
 }
 
 // A NaN may go unnoticed here.
 JAX_SAMPLE_INLINE float block_max(Block& block, float value) {
-  return Order<float>::value_of_key(block.reduce<Max>(Order<float>::key(value)));
+  return Order<float>::value_of_bits(block.reduce<Max>(Order<float>::bits(value)));
 }
 
 // From Hopper on, the final starts while the heats run, and waits only once it needs their results.
-JAX_SAMPLE_INLINE void let_final_start() {
+JAX_SAMPLE_INLINE void let_reduction_start() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
-JAX_SAMPLE_INLINE void await_heats() {
+JAX_SAMPLE_INLINE void wait_for_partials() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif

@@ -3,17 +3,17 @@
 #pragma once
 
 #include "core/streamed_row.h"
-#include "cuda/fused/bounds.cuh"
-#include "cuda/fused/contest.cuh"
-#include "cuda/fused/race.cuh"
-#include "cuda/fused/shelf.cuh"
-#include "cuda/fused/tally.cuh"
+#include "cuda/cluster/bounds.cuh"
+#include "cuda/cluster/draw_in_one_pass.cuh"
+#include "cuda/cluster/draw_in_window.cuh"
+#include "cuda/cluster/row_state.cuh"
+#include "cuda/cluster/weight_sums.cuh"
 
 namespace jax_sample::cuda {
 
 struct StaticShared {
-  Mailbox warps;
-  ClusterInbox blocks;
+  ReduceStorage warps;
+  ClusterStorage blocks;
   uint32_t gathered;
 };
 
@@ -21,16 +21,16 @@ template <class Logit>
 class Passes {
  public:
   using Value = ValueOf<Logit>;
-  using Rank = RankOf<Value>;
-  using Shelf = WarpShelf<Value>;
+  using SortKey = SortKeyOf<Value>;
+  using StateStorage = WarpRowState<Value>;
 
-  JAX_SAMPLE_INLINE Passes(Logits<Logit> logits, StaticShared& shared, Block& block)
+  JAX_SAMPLE_INLINE Passes(LogitSource<Logit> logits, StaticShared& shared, Block& block)
       : reader_(logits), shared_(shared), block_(block), cluster_(block, shared.blocks) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return reader_.lane(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return Cluster::lanes(); }
   JAX_SAMPLE_INLINE uint32_t list_capacity() const { return blockDim.x; }
-  JAX_SAMPLE_INLINE int bin_bits() const { return Histogram<Rank>::bin_bits(); }
+  JAX_SAMPLE_INLINE int bin_bits() const { return Histogram<SortKey>::bin_bits(); }
   JAX_SAMPLE_INLINE bool writes_lists() const { return Cluster::block_rank() == 0; }
   JAX_SAMPLE_INLINE Value at(int32_t token) const { return reader_.at(token); }
 
@@ -43,24 +43,24 @@ class Passes {
     thread_max_ = reader_.scan_maxima();
     cluster_.join();
     return {
-        Order<Value>::value_of_key(cluster_.reduce<Max>(Order<Value>::key_or_nan(thread_max_)))};
+        Order<Value>::value_of_bits(cluster_.reduce<Max>(Order<Value>::bits_or_nan(thread_max_)))};
   }
 
-  JAX_SAMPLE_INLINE FirstPass<Value> race(const Noise& noise, float temperature) {
+  JAX_SAMPLE_INLINE FirstPass<Value> draw_in_one_pass(const Noise& noise, float temperature) {
     cluster_.join();  // which empties L1
     prefetch();
-    return cuda::race(cluster_, reader_, noise, temperature, thread_max_);
+    return cuda::draw_in_one_pass(cluster_, reader_, noise, temperature, thread_max_);
   }
 
-  JAX_SAMPLE_INLINE Rank first(Value max) {
+  JAX_SAMPLE_INLINE SortKey first(Value maximum) {
     uint32_t first = kLastIndex;
-    for_each_in(reader_.for_a_pass(), {Order<Value>::at_least(max), Order<Value>::kNothing},
-                [&](Value, uint32_t token, Rank) { first = lesser(first, token); });
-    return Order<Value>::rank(max, cluster_.reduce<Min>(first));
+    for_each_in(reader_.for_a_pass(), {Order<Value>::at_least(maximum), Order<Value>::kNothing},
+                [&](Value, uint32_t token, SortKey) { first = min(first, token); });
+    return Order<Value>::sort_key(maximum, cluster_.reduce<Min>(first));
   }
 
-  JAX_SAMPLE_INLINE Rank bound_for_count(Value max, int32_t count) {
-    return Order<Value>::at_least(bound_from_maxima(block_, cluster_, thread_max_, max, count));
+  JAX_SAMPLE_INLINE SortKey bound_for_count(Value maximum, int32_t count) {
+    return Order<Value>::at_least(bound_from_maxima(block_, cluster_, thread_max_, maximum, count));
   }
 
   JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale) {
@@ -70,12 +70,12 @@ class Passes {
   JAX_SAMPLE_INLINE Gathered<Value> gather(Window<Value> window) {
     if (thread_number() == 0) shared_.gathered = 0;
     __syncthreads();
-    Rank* found = Cluster::is_shared() ? list() : unsorted();
+    SortKey* found = Cluster::is_shared() ? list() : unsorted();
     Window<Value> extent = {window.highest, window.lowest};
-    for_each_in(reader_.for_a_pass(), window, [&](Value, int32_t, Rank rank) {
+    for_each_in(reader_.for_a_pass(), window, [&](Value, int32_t, SortKey key) {
       const uint32_t position = atomicAdd(&shared_.gathered, 1);
-      if (position < list_capacity()) found[position] = rank;
-      extent = {lesser(extent.lowest, rank), greater(extent.highest, rank)};
+      if (position < list_capacity()) found[position] = key;
+      extent = {min(extent.lowest, key), max(extent.highest, key)};
     });
     __syncthreads();
 
@@ -89,19 +89,19 @@ class Passes {
   // Sorts by counting the tokens ahead of each, with as many lanes to a token as the block can
   // spare.
   JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
-    const int helper_bits = lesser(bin_bits() - (32 - __clz(count - 1)), 5);
+    const int helper_bits = min(bin_bits() - (32 - __clz(count - 1)), 5);
     const uint32_t helpers = 1 << helper_bits, item = thread_number() >> helper_bits;
-    const Rank rank = item < count ? unsorted()[item] : 0;
+    const SortKey key = item < count ? unsorted()[item] : 0;
     uint32_t ahead = 0;
     if (item < count) {
 #pragma unroll 4
       for (uint32_t other = thread_number() & (helpers - 1); other < count; other += helpers) {
-        ahead += unsorted()[other] > rank;
+        ahead += unsorted()[other] > key;
       }
     }
     for (uint32_t step = 1; step < helpers; step *= 2)
       ahead += __shfl_xor_sync(kAllLanes, ahead, step);
-    if (item < count && (thread_number() & (helpers - 1)) == 0) list()[ahead] = rank;
+    if (item < count && (thread_number() & (helpers - 1)) == 0) list()[ahead] = key;
     __syncthreads();
 
     // That frees the processor for other rows. A shared row has processors to spare.
@@ -119,9 +119,9 @@ class Passes {
 
   JAX_SAMPLE_INLINE FoundBin find_bin(Window<Value> window, int shift,
                                       const Measure<Value>& measure, Weight target) {
-    Histogram<Rank> histogram;
-    for_each_in(reader_.for_a_pass(), window, [&](Value logit, int32_t, Rank rank) {
-      const uint32_t bin = uint32_t((window.highest - rank) >> shift);
+    Histogram<SortKey> histogram;
+    for_each_in(reader_.for_a_pass(), window, [&](Value logit, int32_t, SortKey key) {
+      const uint32_t bin = uint32_t((window.highest - key) >> shift);
       measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
     });
     const Weight mine = histogram.template total<Weight>(cluster_);
@@ -130,30 +130,34 @@ class Passes {
     return {block_.count(passed), block_.reduce<Sum>(passed ? mine : 0)};
   }
 
-  JAX_SAMPLE_INLINE Tallies tallies(Rank outer, Rank inner, const Scale<Value>& scale) {
-    Tallies own = {};
+  JAX_SAMPLE_INLINE NestedSums nested_sums(SortKey outer, SortKey inner,
+                                           const Scale<Value>& scale) {
+    NestedSums own = {};
     if (outer == Order<Value>::at_least(Order<Value>::kLowestFinite)) {
-      own = tally_row(reader_.for_a_pass(), inner, scale);
+      own = sum_whole_row(reader_.for_a_pass(), inner, scale);
     } else {
       for_each_in(reader_.for_a_pass(), {outer, Order<Value>::kNothing},
-                  [&](Value logit, int32_t, Rank rank) {
+                  [&](Value logit, int32_t, SortKey key) {
                     const Weight weight = scale.weight(logit);
                     own.outer += weight;
-                    if (rank >= inner) own.inner = own.inner + Tally{weight, 1};
+                    if (key >= inner) own.inner = own.inner + WeightAndCount{weight, 1};
                   });
     }
     return cluster_.reduce<Sum>(own);
   }
 
-  JAX_SAMPLE_INLINE Entry contest(const Window<float>& window, const Draw& draw, Entry best) {
-    return cuda::contest(cluster_, reader_, window, draw, best);
+  JAX_SAMPLE_INLINE Candidate draw_in_window(const Window<float>& window, const Draw& draw,
+                                             Candidate best) {
+    return cuda::draw_in_window(cluster_, reader_, window, draw, best);
   }
 
  private:
-  static JAX_SAMPLE_INLINE Rank* list() { return shared_array<Rank>(SharedLayout<Rank>::kList); }
+  static JAX_SAMPLE_INLINE SortKey* list() {
+    return shared_array<SortKey>(SharedLayout<SortKey>::kList);
+  }
 
-  static JAX_SAMPLE_INLINE Rank* unsorted() {
-    return shared_array<Rank>(SharedLayout<Rank>::kUnsorted);
+  static JAX_SAMPLE_INLINE SortKey* unsorted() {
+    return shared_array<SortKey>(SharedLayout<SortKey>::kUnsorted);
   }
 
   // In the place of the unsorted list, which the sort has finished with by then.

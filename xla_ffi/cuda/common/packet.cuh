@@ -22,7 +22,7 @@ JAX_SAMPLE_INLINE double max_or_nan(double a, double b) { return a > b || a != a
 template <class Logit, bool kPaired = sizeof(Logit) == 2>
 struct alignas(16) Packet {
   static constexpr int kTokens = 16 / sizeof(Logit);
-  using Floor = Logit;
+  using Threshold = Logit;
 
   Logit logits[kTokens];
 
@@ -34,7 +34,7 @@ struct alignas(16) Packet {
     for (int at = 0; at < kTokens; ++at) logits[at] = bits >> at & 1 ? logits[at] : -kInfinity;
   }
 
-  JAX_SAMPLE_INLINE void raise_to(const Packet& other) {
+  JAX_SAMPLE_INLINE void max_with(const Packet& other) {
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) logits[at] = max_or_nan(logits[at], other.logits[at]);
   }
@@ -46,14 +46,14 @@ struct alignas(16) Packet {
     return max;
   }
 
-  static JAX_SAMPLE_INLINE Floor floor_of(Logit value) { return value; }
+  static JAX_SAMPLE_INLINE Threshold threshold_of(Logit value) { return value; }
 
   // Bit i is set if token i of a load's packets reaches `floor`.
-  static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Floor floor) {
+  static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Threshold threshold) {
     uint32_t marks = 0;
 #pragma unroll
     for (int at = 0; at < kPacketsPerLoad * kTokens; ++at) {
-      if (packets[at / kTokens].logits[at % kTokens] >= floor) marks |= 1u << at;
+      if (packets[at / kTokens].logits[at % kTokens] >= threshold) marks |= 1u << at;
     }
     return marks;
   }
@@ -65,7 +65,7 @@ struct alignas(16) Packet<Logit, true> {
   static constexpr int kTokens = 8, kPairs = 4;
   static constexpr bool kHalf = std::is_same_v<Logit, Float16>;
   using Pair = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
-  using Floor = uint32_t;
+  using Threshold = uint32_t;
 
   uint32_t pairs[kPairs];
 
@@ -94,7 +94,7 @@ struct alignas(16) Packet<Logit, true> {
     }
   }
 
-  JAX_SAMPLE_INLINE void raise_to(const Packet& other) {
+  JAX_SAMPLE_INLINE void max_with(const Packet& other) {
 #pragma unroll
     for (int at = 0; at < kPairs; ++at) pairs[at] = max_of(pairs[at], other.pairs[at]);
   }
@@ -104,18 +104,18 @@ struct alignas(16) Packet<Logit, true> {
     return max_or_nan(half_of(pair, false), half_of(pair, true));
   }
 
-  static JAX_SAMPLE_INLINE Floor floor_of(float value) {
+  static JAX_SAMPLE_INLINE Threshold threshold_of(float value) {
     return 0x10001u * (kHalf ? __half_as_ushort(__float2half_ru(value))
                              : __bfloat16_as_ushort(__float2bfloat16_ru(value)));
   }
 
-  static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Floor floor) {
+  static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Threshold threshold) {
     // A comparison fills each half of a word, so odd tokens first mark the upper half.
     uint32_t words[2] = {};
 #pragma unroll
     for (int at = 0; at < kPacketsPerLoad * kPairs; ++at) {
       const uint32_t reached =
-          __hge2_mask(as_pair(packets[at / kPairs].pairs[at % kPairs]), as_pair(floor));
+          __hge2_mask(as_pair(packets[at / kPairs].pairs[at % kPairs]), as_pair(threshold));
       words[at / 8] |= reached & 0x20001u << 2 * (at % 8);
     }
     return __byte_perm(words[0], words[1], 0x5410) | __byte_perm(words[0], words[1], 0x7632);

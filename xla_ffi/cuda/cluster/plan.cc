@@ -1,7 +1,7 @@
-#include "cuda/fused/plan.h"
+#include "cuda/cluster/plan.h"
 
-#include "cuda/fused/kernel.h"
-#include "cuda/fused/launch_shape.h"
+#include "cuda/cluster/kernel.h"
+#include "cuda/cluster/launch_shape.h"
 #include "cuda/tiled/launch.h"
 
 namespace jax_sample::cuda {
@@ -19,7 +19,7 @@ Status prepare(const FusedKernel& kernel, DeviceLimits& limits) {
   const auto query = [&](cudaDeviceAttr attribute, int& value) {
     return check(cudaDeviceGetAttribute(&value, attribute, device), "querying the device");
   };
-  JAX_SAMPLE_TRY(query(cudaDevAttrMultiProcessorCount, limits.multiprocessors));
+  JAX_SAMPLE_TRY(query(cudaDevAttrMultiProcessorCount, limits.sms));
   JAX_SAMPLE_TRY(query(cudaDevAttrMaxSharedMemoryPerBlockOptin, shared_bytes));
   JAX_SAMPLE_TRY(query(cudaDevAttrComputeCapabilityMajor, major));
 
@@ -34,7 +34,7 @@ Status prepare(const FusedKernel& kernel, DeviceLimits& limits) {
   JAX_SAMPLE_TRY(allow(cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes()));
 
   // Clusters of 16 are beyond what CUDA promises: only a whole Hopper card is known to take them.
-  const bool whole_hopper = major == 9 && limits.multiprocessors >= 114;
+  const bool whole_hopper = major == 9 && limits.sms >= 114;
   limits.cluster_blocks = compiled.ptxVersion < 90 ? 1 : whole_hopper ? 16 : kPortableClusterBlocks;
   if (limits.cluster_blocks <= kPortableClusterBlocks) return {};
   return allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "core/weights.h"
-#include "cuda/fused/cluster.cuh"
-#include "cuda/fused/shared_memory.h"
+#include "cuda/cluster/cluster.cuh"
+#include "cuda/cluster/shared_memory.h"
 
 namespace jax_sample::cuda {
 
-template <class Rank>
+template <class SortKey>
 class Histogram {
  public:
   static JAX_SAMPLE_INLINE uint32_t bins() { return blockDim.x; }
@@ -37,13 +37,13 @@ class Histogram {
                       : lower()[thread_number()];
     if (!Cluster::is_shared()) return own;
     if (sizeof(T) == 8) __syncthreads();  // a sum will land on the bins of two other threads
-    return cluster.sum_across_blocks(own, shared_array<T>(SharedLayout<Rank>::kBinParts),
+    return cluster.sum_across_blocks(own, shared_array<T>(SharedLayout<SortKey>::kBinParts),
                                      reinterpret_cast<T*>(lower()));
   }
 
  private:
   static JAX_SAMPLE_INLINE uint32_t* lower() {
-    return shared_array<uint32_t>(SharedLayout<Rank>::kBins);
+    return shared_array<uint32_t>(SharedLayout<SortKey>::kBins);
   }
   static JAX_SAMPLE_INLINE uint32_t* upper() { return lower() + bins(); }
 };

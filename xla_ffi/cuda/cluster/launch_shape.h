@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cuda/fused/kernel.h"
+#include "cuda/cluster/kernel.h"
 
 namespace jax_sample::cuda {
 
@@ -13,7 +13,7 @@ struct LaunchShape {
 };
 
 struct DeviceLimits {
-  int32_t multiprocessors;
+  int32_t sms;
   int32_t block_threads;   // as many as the card's shared memory allows
   int32_t cluster_blocks;  // 1 on a card without clusters
 };
@@ -21,9 +21,9 @@ struct DeviceLimits {
 // What the rows will probably need. Their settings are on the device, so this is a guess from which
 // settings were given.
 enum class Work {
-  kSparse,  // few tokens are kept: rows are read once, and cost about the same
-  kRace,    // no filter: rows are read once, and differ in cost
-  kDense,   // rows are read again, and differ in cost
+  kSparse,   // few tokens are kept: rows are read once, and cost about the same
+  kOnePass,  // no filter: rows are read once, and differ in cost
+  kDense,    // rows are read again, and differ in cost
 };
 
 inline Work likely_work(const Problem& p) {
@@ -32,15 +32,15 @@ inline Work likely_work(const Problem& p) {
   if (p.all_greedy || (!mixed && (p.top_k.data || (p.min_p.data && !p.top_p.data)))) {
     return Work::kSparse;
   }
-  return p.key.data && !p.high_noise && !mixed && !p.top_p.data ? Work::kRace : Work::kDense;
+  return p.key.data && !p.high_noise && !mixed && !p.top_p.data ? Work::kOnePass : Work::kDense;
 }
 
 // The figures come from a sweep of all shapes on an H100, over the benchmark's grid.
 inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
                                        const DeviceLimits& device) {
-  const int64_t rows = p.batch.rows, processors = device.multiprocessors;
+  const int64_t rows = p.batch.rows, sms = device.sms;
   const Work work = likely_work(p);
-  const bool sparse = work == Work::kSparse, many_rows = rows > processors;
+  const bool sparse = work == Work::kSparse, many_rows = rows > sms;
   const bool long_rows = row_bytes > 256 << 10, lists = p.top_k.data || p.task != Task::kSample;
   // The short list holds one token a thread, and ties can treble what it has to take.
   const bool long_list = sparse ? bool(p.top_k.data) : work == Work::kDense && lists && many_rows;
@@ -57,12 +57,12 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   // To occupy idle processors:
   split_while([&](int64_t blocks) {
     const int64_t threads = 2 * blocks * shape.block_threads;
-    return rows * threads <= processors * (sparse ? 512 : 1024) &&
+    return rows * threads <= sms * (sparse ? 512 : 1024) &&
            row_bytes / threads >= (sparse ? 32 : 16);
   });
   // To even out the load:
   if (!sparse && !many_rows) split_while([&](int n) { return n < 8 && row_bytes > 128 << 10; });
-  if (work == Work::kRace) split_while([&](int n) { return n < 2 && row_bytes > 32 << 10; });
+  if (work == Work::kOnePass) split_while([&](int n) { return n < 2 && row_bytes > 32 << 10; });
   // To stay in L2 between passes:
   if (work == Work::kDense) {
     split_while([&](int n) { return row_bytes / n > (long_list ? 256 << 10 : 64 << 10); });
@@ -72,13 +72,13 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
     // Without clusters, only a larger block can do any of that.
     if (!sparse) shape.block_threads = 512;
     if (!many_rows) shape.block_threads = 1024;
-  } else if (sparse && !many_rows && 2 * rows > processors && row_bytes > 32 << 10) {
+  } else if (sparse && !many_rows && 2 * rows > sms && row_bytes > 32 << 10) {
     shape = {long_rows ? 1024 : 512, 1};  // a processor a row, with nothing to exchange
-  } else if (!sparse && long_rows && 2 * rows * shape.cluster_blocks <= processors) {
+  } else if (!sparse && long_rows && 2 * rows * shape.cluster_blocks <= sms) {
     shape.block_threads = 512;
   }
   // Many small blocks hide each other's serial steps best.
-  if (sparse && !lists && rows > 4 * processors) shape.block_threads = 128;
+  if (sparse && !lists && rows > 4 * sms) shape.block_threads = 128;
   shape.block_threads = std::min(shape.block_threads, device.block_threads);
   return shape;
 }
@@ -90,7 +90,7 @@ inline ReadAhead choose_read_ahead(const Problem& p, int64_t row_bytes, LaunchSh
   const bool pays = likely_work(p) == Work::kSparse && row_bytes <= 128 << 10 &&
                     shape.cluster_blocks == 1 && device.cluster_blocks > 1;
   if (!pays || p.logits.axes != p.batch.all_axes) return {};
-  const int64_t wave = device.multiprocessors * 1024 / shape.block_threads;
+  const int64_t wave = device.sms * 1024 / shape.block_threads;
   if (p.batch.rows <= wave) return {};
   const int64_t bytes = std::clamp<int64_t>(row_bytes - 16, 0, 128 * shape.block_threads);
   return {uint32_t(wave / 2), uint32_t(bytes / 16 * 16)};

@@ -12,16 +12,16 @@ constexpr int kSectionsPerThread = 16;
 constexpr int kQueuedPerThread = 17;
 
 // Each array's offset, in bytes a thread.
-template <class Rank>
+template <class SortKey>
 struct SharedLayout {
   static constexpr uint32_t kList = 0;
-  static constexpr uint32_t kUnsorted = kList + sizeof(Rank);
-  static constexpr uint32_t kBins = kUnsorted + sizeof(Rank);
+  static constexpr uint32_t kUnsorted = kList + sizeof(SortKey);
+  static constexpr uint32_t kBins = kUnsorted + sizeof(SortKey);
   static constexpr uint32_t kBinParts = kBins + sizeof(uint64_t);
   static constexpr uint32_t kSectionMaxima = kBinParts + sizeof(uint64_t);
   static constexpr uint32_t kQueues = kSectionMaxima + kSectionsPerThread * sizeof(uint16_t);
-  static constexpr uint32_t kShelves = kQueues + kQueuedPerThread * sizeof(uint32_t);
-  static constexpr uint32_t kBytesPerThread = kShelves + sizeof(Rank);
+  static constexpr uint32_t kRowStates = kQueues + kQueuedPerThread * sizeof(uint32_t);
+  static constexpr uint32_t kBytesPerThread = kRowStates + sizeof(SortKey);
 };
 
 #ifdef __CUDACC__

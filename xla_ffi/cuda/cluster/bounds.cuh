@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/streamed_row.h"
-#include "cuda/fused/histogram.cuh"
-#include "cuda/fused/reader.cuh"
+#include "cuda/cluster/histogram.cuh"
+#include "cuda/cluster/reader.cuh"
 
 namespace jax_sample::cuda {
 
@@ -14,20 +14,20 @@ constexpr float kEdgeMargin = 1e-5f;
 // by the bits of their distance from the row's maximum, which suits logits of any scale.
 template <class Value>
 JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Cluster& cluster, Value thread_max,
-                                          Value max, int32_t count) {
-  using Bins = Histogram<RankOf<Value>>;
+                                          Value maximum, int32_t count) {
+  using Bins = Histogram<SortKeyOf<Value>>;
   constexpr int kOctaveBits = 4, kNearest = (127 - 8) << 23;  // 16 octaves, from 2^-8
   const int shift = 23 + kOctaveBits - Bins::bin_bits();
   const uint32_t last = Bins::bins() - 1;
 
   Bins histogram;
-  const float distance = thread_max == max ? 0 : float(max - thread_max);
-  histogram.count(lesser<uint32_t>(greater(__float_as_int(distance) - kNearest, 0) >> shift, last));
+  const float distance = thread_max == maximum ? 0 : float(maximum - thread_max);
+  histogram.count(min<uint32_t>(max(__float_as_int(distance) - kNearest, 0) >> shift, last));
   const uint32_t running =
       block.running_sum(histogram.template total<uint32_t>(cluster)).through_mine;
   const uint32_t bin = block.count(running < count);
   if (bin >= last) return -kInfinity;
-  return max - __int_as_float(kNearest + ((bin + 1) << shift)) * (1 + kEdgeMargin);
+  return maximum - __int_as_float(kNearest + ((bin + 1) << shift)) * (1 + kEdgeMargin);
 }
 
 // Brackets top-p's cut from counts alone: a bin's tokens weigh between what its two edges do.
@@ -36,7 +36,7 @@ template <class Logit>
 JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& cluster,
                                                      const Reader<Logit>& reader, float share,
                                                      const Scale<float>& scale) {
-  using Bins = Histogram<RankOf<float>>;
+  using Bins = Histogram<SortKeyOf<float>>;
   // Tokens past the last bin are not counted. Together they weigh under this much of 1 - share.
   constexpr float kUncounted = 0.1f;
   const float rest = 1 - share, uncounted = kUncounted * rest;
@@ -44,12 +44,12 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& clus
   const float bin_width = bin_depth * scale.temperature;
 
   Bins histogram;
-  const float max = scale.max, bins_per_logit = 1 / bin_width;
+  const float maximum = scale.maximum, bins_per_logit = 1 / bin_width;
   reader.for_each_packet([&](const auto& logits, uint32_t) {
 #pragma unroll
     for (const float logit : logits) {
       // Adding 2^23 and rounding down leaves the bin's number in the low bits.
-      const float number = __fmaf_rd(max - logit, bins_per_logit, 0x1p23f);
+      const float number = __fmaf_rd(maximum - logit, bins_per_logit, 0x1p23f);
       histogram.count(__float_as_uint(fminf(number, 0x1p23f + Bins::bins())) -
                       __float_as_uint(0x1p23f));
     }
@@ -75,9 +75,9 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& clus
   const uint32_t last_open = block.count(!ends_nucleus);
 
   const auto from_bin = [&](uint32_t bin) {
-    return Order<float>::at_most(max - bin * bin_width * (1 - kEdgeMargin));
+    return Order<float>::at_most(maximum - bin * bin_width * (1 - kEdgeMargin));
   };
-  const float least = greater(max - (last_open + 1) * bin_width * (1 + kEdgeMargin), -FLT_MAX);
+  const float least = max(maximum - (last_open + 1) * bin_width * (1 + kEdgeMargin), -FLT_MAX);
   return {{last_open < Bins::bins() ? Order<float>::at_least(least) : scale.finite_cut(),
            from_bin(first_open)},
           from_bin(first_doubtful) + 1};

@@ -1,8 +1,8 @@
 // Finding the tokens of a row that can matter, and bringing them to full warps.
 #pragma once
 
-#include "cuda/fused/queue.cuh"
-#include "cuda/fused/reader.cuh"
+#include "cuda/cluster/queue.cuh"
+#include "cuda/cluster/reader.cuh"
 
 namespace jax_sample::cuda {
 
@@ -14,7 +14,7 @@ template <int kRun, class Logit, class Next, class Visit>
 JAX_SAMPLE_INLINE void for_each_marked(const Reader<Logit>& reader, Marked marked, Next next,
                                        Visit visit) {
   constexpr uint32_t kDenseEighths = 5;
-  WarpQueue queue(shared_array<uint32_t>(SharedLayout<RankOf<ValueOf<Logit>>>::kQueues));
+  WarpQueue queue(shared_array<uint32_t>(SharedLayout<SortKeyOf<ValueOf<Logit>>>::kQueues));
   const auto token_of = [&](uint32_t mark) { return reader.token_of(marked.first_token, mark); };
   while (true) {
     while (queue.size() < kWarp) {
@@ -58,7 +58,7 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Logit>& reader,
   // With fewer marks than this, a closer look costs more than it can save.
   constexpr int kManyMarks = 4;
   const Value least = Order<Value>::value(window.lowest);
-  const auto floor = Packet<Logit>::floor_of(least);
+  const auto threshold = Packet<Logit>::threshold_of(least);
   const uint32_t mine = reader.sections_reaching(least);
   // Lanes go in step, which coalesces their loads, unless going alone saves many round trips.
   const uint32_t anyones = __reduce_or_sync(kAllLanes, mine);
@@ -73,12 +73,12 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Logit>& reader,
     if (++step == reader.section_loads()) step = 0, sections &= sections - 1;
 
     const auto loaded = reader.fetch_unmasked(first);
-    uint32_t marks = Packet<Logit>::marks(loaded.packets, floor) & reader.present(first);
+    uint32_t marks = Packet<Logit>::marks(loaded.packets, threshold) & reader.present(first);
     if (least == -kInfinity) {
       marks = reader.present(first);  // even a NaN, which counts as -inf if it is forbidden
     } else if (__popc(marks) >= kManyMarks) {
       if (window.highest != Order<Value>::kNothing) {
-        const auto ceiling = Packet<Logit>::floor_of(Order<Value>::value_above(window.highest));
+        const auto ceiling = Packet<Logit>::threshold_of(Order<Value>::value_above(window.highest));
         marks &= ~Packet<Logit>::marks(loaded.packets, ceiling);
       }
       marks &= reader.allowed(first);
@@ -96,8 +96,8 @@ JAX_SAMPLE_INLINE void for_each_in(const Reader<Logit>& reader,
   for_each_near<1>(reader, window, [&](Run<1>, uint32_t token, bool marked) {
     if (!marked) return;
     const auto logit = reader.at(token);  // from L1, where the load that marked it left it
-    const auto rank = Order<ValueOf<Logit>>::rank(logit, token);
-    if (window.contains(rank)) visit(logit, token, rank);
+    const auto key = Order<ValueOf<Logit>>::sort_key(logit, token);
+    if (window.contains(key)) visit(logit, token, key);
   });
 }
 

@@ -2,8 +2,8 @@
 // the costly work on them runs on full warps.
 #pragma once
 
-#include "cuda/fused/shared_memory.h"
-#include "cuda/team.cuh"
+#include "cuda/cluster/shared_memory.h"
+#include "cuda/common/collectives.cuh"
 
 namespace jax_sample::cuda {
 
@@ -36,7 +36,7 @@ class WarpQueue {
 #pragma unroll 1
     do {
       const bool queued = warp_lane() < size_;
-      size_ -= lesser(size_, kWarp);
+      size_ -= min(size_, kWarp);
       visit(tokens_[size_ + warp_lane()], queued);
       __syncwarp();
     } while (size_ >= kWarp);

@@ -4,8 +4,8 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "core/rule.h"
-#include "cuda/fused/kernel.h"
-#include "cuda/fused/passes.cuh"
+#include "cuda/cluster/kernel.h"
+#include "cuda/cluster/passes.cuh"
 
 namespace jax_sample::cuda {
 
@@ -45,8 +45,9 @@ JAX_SAMPLE_INLINE void read_ahead(const Problem& problem, ReadAhead ahead) {
 #endif
 }
 
-JAX_SAMPLE_INLINE bool can_race(const Problem& problem, const Settings& s) {
-  return problem.key.data && !problem.high_noise && keeps_all(problem, s) && is_tame(s.temperature);
+JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settings& s) {
+  return problem.key.data && !problem.high_noise && keeps_all(problem, s) &&
+         is_moderate(s.temperature);
 }
 
 template <class Logit, Task kTask>
@@ -65,13 +66,13 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   __syncthreads();
 
   FirstPass<ValueOf<Logit>> first;
-  if (kTask == Task::kRandomSample || !can_race(problem, settings)) {
+  if (kTask == Task::kRandomSample || !can_draw_in_one_pass(problem, settings)) {
     first = passes.scan();
     read_ahead<Logit>(problem, ahead);
   } else if constexpr (kTask != Task::kRandomSample) {
-    first = passes.race(problem.noise_of(number, settings), settings.temperature);
+    first = passes.draw_in_one_pass(problem.noise_of(number, settings), settings.temperature);
     if constexpr (kTask == Task::kSample) {
-      if (first.winner >= 0 && is_valid(settings, first.max)) {
+      if (first.winner >= 0 && is_valid(settings, first.maximum)) {
         if (passes.lane() == 0) problem.token[number] = first.winner;
         return;
       }
@@ -86,7 +87,7 @@ template <class Logit>
 FusedKernel fused_kernel(Task task) {
   return with_task<Logit>(task, [](auto task) {
     return FusedKernel{reinterpret_cast<const void*>(fused<Logit, decltype(task)::value>),
-                       SharedLayout<RankOf<ValueOf<Logit>>>::kBytesPerThread};
+                       SharedLayout<SortKeyOf<ValueOf<Logit>>>::kBytesPerThread};
   });
 }
 

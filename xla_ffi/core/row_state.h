@@ -1,6 +1,7 @@
 // What a row's threads all know, and must still know after the next pass.
 //
-// The fused kernel keeps it in shared memory (cuda/fused/shelf.cuh). Everything else uses this one.
+// The fused kernel keeps it in shared memory (cuda/cluster/row_state.cuh). Everything else uses
+// this one.
 #pragma once
 
 #include "core/sorted_row.h"
@@ -14,20 +15,20 @@ struct WholeWeight {
 };
 
 template <class Value>
-struct Shelved {
+struct RowState {
   Scale<Value> filter;
   Prefix<Value> kept;
   Draw draw;
-  RankOf<Value> top_k_cut, surely_kept;
-  Window<float> round;  // of the draw
-  Tally ahead;          // of top-p's bracket
-  WholeWeight whole;    // which top-p and the log-probabilities often both need
+  SortKeyOf<Value> top_k_cut, surely_kept;
+  Window<float> round;   // of the draw
+  WeightAndCount ahead;  // of top-p's bracket
+  WholeWeight whole;     // which top-p and the log-probabilities often both need
 };
 
 template <class Value>
-class PlainShelf {
+class PlainRowState {
  public:
-  JAX_SAMPLE_INLINE const Shelved<Value>* operator->() const { return &values_; }
+  JAX_SAMPLE_INLINE const RowState<Value>* operator->() const { return &values_; }
 
   template <class Change>
   JAX_SAMPLE_INLINE void write(Change change) {
@@ -35,7 +36,7 @@ class PlainShelf {
   }
 
  private:
-  Shelved<Value> values_;
+  RowState<Value> values_;
 };
 
 }  // namespace jax_sample

@@ -1,7 +1,7 @@
 // One thread's share of the weight of a whole row, and of the tokens that a cut keeps.
 #pragma once
 
-#include "cuda/fused/reader.cuh"
+#include "cuda/cluster/reader.cuh"
 
 namespace jax_sample::cuda {
 
@@ -29,16 +29,16 @@ struct SplitWeight {
 };
 
 template <class Logit>
-JAX_SAMPLE_INLINE Tallies tally_row(const Reader<Logit>& reader, RankOf<ValueOf<Logit>> cut,
-                                    const Scale<ValueOf<Logit>>& scale) {
+JAX_SAMPLE_INLINE NestedSums sum_whole_row(const Reader<Logit>& reader,
+                                           SortKeyOf<ValueOf<Logit>> cut,
+                                           const Scale<ValueOf<Logit>>& scale) {
   using Value = ValueOf<Logit>;
   const Value tied = Order<Value>::value(cut), above = Order<Value>::value_above(cut);
   // The cut keeps the ties before `ties_end`. Those in the packet that it splits are taken singly.
-  const uint32_t ties_end =
-      lesser<uint32_t>(greater(Order<Value>::index(cut), -1) + 1u, reader.size());
+  const uint32_t ties_end = min<uint32_t>(max(Order<Value>::index(cut), -1) + 1u, reader.size());
   const uint32_t split = reader.packet_start(ties_end), token = split + reader.lane();
   uint32_t count =
-      token < ties_end && Order<Value>::rank(reader.at(token), token) >> 32 == cut >> 32;
+      token < ties_end && Order<Value>::sort_key(reader.at(token), token) >> 32 == cut >> 32;
   Weight all = 0, kept = count ? scale.weight(tied) : 0;
 
   reader.for_each_packet([&](const auto& logits, uint32_t first_token) {
@@ -57,7 +57,7 @@ JAX_SAMPLE_INLINE Tallies tally_row(const Reader<Logit>& reader, RankOf<ValueOf<
     sum = {};
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
-      const uint32_t keeps = afresh<uint32_t>(logits[at] >= least);  // multiplies, not selects
+      const uint32_t keeps = opaque<uint32_t>(logits[at] >= least);  // multiplies, not selects
       sum += {keeps * weights[at].high, keeps * weights[at].low}, terms += keeps;
     }
     kept += sum.whole(terms), count += terms;

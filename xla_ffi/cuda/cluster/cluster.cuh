@@ -9,12 +9,12 @@
 
 #include <cuda/ptx>
 
-#include "cuda/team.cuh"
+#include "cuda/common/collectives.cuh"
 
 namespace jax_sample::cuda {
 
-struct ClusterInbox {
-  Mailbox mailbox;
+struct ClusterStorage {
+  ReduceStorage storage;
   uint64_t barriers[2];
 };
 
@@ -31,9 +31,9 @@ class ClusterLink {
     return cooperative_groups::this_cluster().map_shared_rank(shared, rank);
   }
 
-  static JAX_SAMPLE_INLINE void start(ClusterInbox& inbox) {
+  static JAX_SAMPLE_INLINE void start(ClusterStorage& shared) {
     namespace ptx = ::cuda::ptx;
-    if (thread_number() < 2) ptx::mbarrier_init(inbox.barriers + thread_number(), 1);
+    if (thread_number() < 2) ptx::mbarrier_init(shared.barriers + thread_number(), 1);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     __cluster_barrier_arrive_relaxed();
   }
@@ -74,7 +74,7 @@ struct ClusterLink {
   static JAX_SAMPLE_INLINE uint32_t blocks() { return 1; }
   static JAX_SAMPLE_INLINE uint32_t block_rank() { return 0; }
 
-  static JAX_SAMPLE_INLINE void start(ClusterInbox&) {}
+  static JAX_SAMPLE_INLINE void start(ClusterStorage&) {}
   static JAX_SAMPLE_INLINE void await_start() {}
   template <class T>
   static JAX_SAMPLE_INLINE void send(uint32_t, T*, T, uint64_t*) {}
@@ -85,8 +85,8 @@ struct ClusterLink {
 
 class Cluster : public ClusterLink {
  public:
-  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterInbox& inbox) : block_(block), inbox_(inbox) {
-    if (is_shared()) start(inbox);
+  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterStorage& shared) : block_(block), shared_(shared) {
+    if (is_shared()) start(shared);
   }
 
   static JAX_SAMPLE_INLINE bool is_shared() { return blocks() > 1; }
@@ -124,7 +124,7 @@ class Cluster : public ClusterLink {
       send(rank, place + at, items[at], barrier());
     }
     // Even a block with no items reports, or another could run two turns ahead of it.
-    post(0u, total * sizeof(T));
+    all_gather(0u, total * sizeof(T));
     __syncthreads();  // `items` is free again
     return total;
   }
@@ -156,13 +156,13 @@ class Cluster : public ClusterLink {
   }
 
   JAX_SAMPLE_INLINE uint64_t* barrier() const {
-    return inbox_.barriers + (block_.cluster_turn() & 1);
+    return shared_.barriers + (block_.cluster_turn() & 1);
   }
 
   // Sends `value` to every block, and waits for all of theirs and for `more_bytes` sent besides.
   template <class T>
-  JAX_SAMPLE_INLINE const T* post(T value, uint32_t more_bytes) {
-    T* values = inbox_.mailbox.bank<T>(block_.cluster_turn());
+  JAX_SAMPLE_INLINE const T* all_gather(T value, uint32_t more_bytes) {
+    T* values = shared_.storage.bank<T>(block_.cluster_turn());
     if (thread_number() < blocks()) send(thread_number(), values + block_rank(), value, barrier());
     await(blocks() * sizeof(T) + more_bytes);
     return values;
@@ -171,12 +171,12 @@ class Cluster : public ClusterLink {
   // Lane i of every warp gets block i's value. A block barrier must lie between two exchanges.
   template <class T>
   JAX_SAMPLE_INLINE T exchange(T value, T absent) {
-    const T* values = post(value, 0);
+    const T* values = all_gather(value, 0);
     return warp_lane() < blocks() ? values[warp_lane()] : absent;
   }
 
   Block& block_;
-  ClusterInbox& inbox_;
+  ClusterStorage& shared_;
 };
 
 }  // namespace jax_sample::cuda

@@ -5,14 +5,14 @@
 #pragma once
 
 #include "core/draw.h"
-#include "cuda/team.cuh"
+#include "cuda/common/collectives.cuh"
 
 namespace jax_sample::cuda {
 
 // The best of some tokens.
-struct alignas(8) Lead {
+struct alignas(8) ApproxBest {
   static constexpr float kUnits = 0x1p16f;
-  static constexpr uint32_t kZero = 1u << 31, kContested = 1u << 31;
+  static constexpr uint32_t kZero = 1u << 31, kAmbiguous = 1u << 31;
   // Up to this size, the rounding of an estimate is well within the slack of the pruning.
   static constexpr float kLargestEstimate = 4096;
   // log2 of the range of 32 random bits, and that slack.
@@ -26,46 +26,46 @@ struct alignas(8) Lead {
   }
 
   JAX_SAMPLE_INLINE float estimate() const { return int32_t(level - kZero) * (1 / kUnits); }
-  JAX_SAMPLE_INLINE bool is_settled() const { return !(token & kContested); }
+  JAX_SAMPLE_INLINE bool is_certain() const { return !(token & kAmbiguous); }
 
   // Two estimates err by under 10 units together, and by their own last rounding.
   JAX_SAMPLE_INLINE bool is_close(uint32_t lower_level) const {
     return level - lower_level <= 20 + (uint32_t(abs(int32_t(level - kZero) / 2)) >> 20);
   }
 
-  JAX_SAMPLE_INLINE Lead against(Lead other) const {
-    Lead better = other.level > level ? other : *this;
-    if (better.is_close(lesser(level, other.level))) better.token |= kContested;
+  JAX_SAMPLE_INLINE ApproxBest merge(ApproxBest other) const {
+    ApproxBest better = other.level > level ? other : *this;
+    if (better.is_close(min(level, other.level))) better.token |= kAmbiguous;
     return better;
   }
 };
 
 template <>
-JAX_SAMPLE_INLINE Lead warp_reduce<Max, Lead>(Lead own) {
-  Lead lead = {warp_reduce<Max>(own.level)};
-  const bool close = lead.is_close(own.level);
-  lead.token = warp_reduce<Max>(close ? own.token : 0);
-  if (__popc(__ballot_sync(kAllLanes, close)) > 1) lead.token |= Lead::kContested;
-  return lead;
+JAX_SAMPLE_INLINE ApproxBest warp_reduce<Max, ApproxBest>(ApproxBest own) {
+  ApproxBest best = {warp_reduce<Max>(own.level)};
+  const bool close = best.is_close(own.level);
+  best.token = warp_reduce<Max>(close ? own.token : 0);
+  if (__popc(__ballot_sync(kAllLanes, close)) > 1) best.token |= ApproxBest::kAmbiguous;
+  return best;
 }
 
-class Contestant {
+class ApproxArgmax {
  public:
   static constexpr int kRun = 4;  // tokens hashed side by side, to hide the hash's latency
 
-  JAX_SAMPLE_INLINE explicit Contestant(const Noise& noise) : noise_(noise) {}
+  JAX_SAMPLE_INLINE explicit ApproxArgmax(const Noise& noise) : noise_(noise) {}
 
   JAX_SAMPLE_INLINE float best_estimate() const { return best_; }
 
-  JAX_SAMPLE_INLINE Lead lead() const {
-    Lead lead = {Lead::level_of(best_), leader_};
-    if (lead.is_close(Lead::level_of(runner_up_))) lead.token |= Lead::kContested;
-    return lead;
+  JAX_SAMPLE_INLINE ApproxBest best() const {
+    ApproxBest best = {ApproxBest::level_of(best_), best_token_};
+    if (best.is_close(ApproxBest::level_of(runner_up_))) best.token |= ApproxBest::kAmbiguous;
+    return best;
   }
 
   // From now on, only tokens whose noise may add `least` to their score are of interest.
   JAX_SAMPLE_INLINE void require_noise(float least) {
-    span_ = __float2uint_ru(fast_exp2(Lead::kWholeTail - least) + 512);
+    span_ = __float2uint_ru(fast_exp2(ApproxBest::kWholeTail - least) + 512);
     least_bits_ = noise_.high ? 0 : ~span_;
   }
 
@@ -74,22 +74,22 @@ class Contestant {
   JAX_SAMPLE_INLINE void try_run(const Reader& reader, uint32_t first, uint32_t marks,
                                  Log2Weight log2_weight) {
     uint32_t bits[kTokens];
-    bool hopeful = false;
+    bool may_win = false;
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
       bits[at] = noise_.bits(uint64_t(first) + at);
-      hopeful |= bits[at] - least_bits_ <= span_;
+      may_win |= bits[at] - least_bits_ <= span_;
     }
-    if (!hopeful) return;
+    if (!may_win) return;
     float logits[kTokens];
     reader.read(first, marks, logits);
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
-      enter(log2_weight(logits[at], first + at), first + at, bits[at]);
+      consider(log2_weight(logits[at], first + at), first + at, bits[at]);
     }
   }
 
-  JAX_SAMPLE_INLINE void enter(float log2_weight, uint32_t token, uint32_t bits) {
+  JAX_SAMPLE_INLINE void consider(float log2_weight, uint32_t token, uint32_t bits) {
     // The noise is -log(-log(1 - tail)). Near 1 the fast logarithm is only within 2^-22, so below
     // this tail the inner one is two terms of its series. Either way it is within 4e-5 of itself.
     constexpr float kSmallTail = 0x1p-7f;
@@ -97,12 +97,12 @@ class Contestant {
     if (noise_.high && tail < kSmallTail) tail = noise_.refined(token, tail);
     const float series = fmaf(tail, 0.5f * tail, tail);
     const float logarithm = fast_log2((1 - tail) + FLT_MIN) * (-1 / kLog2E);
-    enter_estimate(log2_weight - fast_log2(tail < kSmallTail ? series : logarithm), token);
+    consider_estimate(log2_weight - fast_log2(tail < kSmallTail ? series : logarithm), token);
   }
 
-  JAX_SAMPLE_INLINE void enter_estimate(float estimate, uint32_t token) {
+  JAX_SAMPLE_INLINE void consider_estimate(float estimate, uint32_t token) {
     runner_up_ = fmaxf(runner_up_, fminf(estimate, best_));
-    if (estimate > best_) best_ = estimate, leader_ = token;
+    if (estimate > best_) best_ = estimate, best_token_ = token;
   }
 
  private:
@@ -113,7 +113,7 @@ class Contestant {
 
   const Noise& noise_;
   float best_ = -kInfinity, runner_up_ = -kInfinity;
-  uint32_t leader_ = 0;
+  uint32_t best_token_ = 0;
   uint32_t least_bits_ = 0, span_ = ~0u;  // the random bits that give the noise required
 };
 
