@@ -9,7 +9,10 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from . import _native, sample
+from . import sample
+from ._backends import BACKENDS
+from ._backends.destination import Destination
+from ._backends.ffi import modules
 
 
 def _check(device: Any, implementation: Any) -> str:
@@ -30,15 +33,16 @@ def main() -> int:
         f"jax_sample {importlib.metadata.version('jax_sample')}, jax {jax.__version__}, "
         f"jaxlib {jaxlib.version.__version__}, Python {platform.python_version()}"
     )
-    print(f"CPU module: built, using {_native.cpu.instruction_sets()[-1]}")
+    print(f"CPU module: built, using {modules.cpu.instruction_sets()[-1]}")
     print(
         "CUDA module:",
-        "built" if _native.BUILT["cuda"] else f"not built. {_native.HOW_TO_GET_CUDA}",
+        "built" if modules.BUILT["cuda"] else f"not built. {modules.HOW_TO_GET_CUDA}",
     )
     outcomes = []
     for device in dict.fromkeys([*jax.local_devices(), *_cpu_devices()]):
         print(f"{device} ({device.device_kind})")
-        for implementation in (*_native.BUILT.get(str(device).split(":")[0], ()), "xla"):
+        destination = Destination(str(device).split(":")[0])
+        for implementation in (name for name in BACKENDS if BACKENDS[name].runs_on(destination)):
             outcomes.append(_check(device, implementation))
             print(f"  {implementation}: {outcomes[-1]}")
     return int(set(outcomes) != {"ok"})

@@ -8,9 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _checks, _primitive, _rows
-from ._call import Call, compiled
-from ._request import CUT_RESULTS, RESULT_DTYPES, Arrays, Implementation, Kind, Mode, Request
+from . import _primitive, _rows
+from ._arguments import checks
+from ._arguments.call import Call
+from ._arguments.convert import compiled
+from ._arguments.table import CUT_RESULTS, RESULTS, TOP_RESULTS
+from ._noise import Mode
+from ._request import Arrays, Implementation, Kind, Request
 from ._sample import solve_anywhere
 
 
@@ -57,27 +61,27 @@ def sample_with_logprobs(
         `token`, its `logprob`, `top_tokens[..., top_n]`, their `top_logprobs`, and `num_kept`, the
         number of tokens that the filters keep. An invalid row gives -1, NaN and 0.
     """
-    call = Call(logits, implementation)
-    call.split_over(vocab_axis)
-    call.filters(temperature, top_k, top_p, min_p, bitmask, temperature_last)
-    call.draws(key, shape, mode)
-    top_n = _checks.static_integer("top_n", top_n, 0, call.vocab)
-    fields = SampleWithLogprobs._fields
-    request = call.request(
-        *(name for name in fields if top_n or not name.startswith("top_")),
-        kind=_checks.choice("kind", kind, get_args(Kind)),
-        top_n=top_n,
+    call = Call.of(logits, implementation, vocab_axis).with_filters(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        bitmask=bitmask,
+        temperature_last=temperature_last,
     )
-    return _sample_with_logprobs(call.operands, request, vocab_axis)
+    call = call.with_draws(key, shape, mode).with_options(
+        kind=checks.choice("kind", kind, get_args(Kind)),
+        top_n=checks.static_integer("top_n", top_n, 0, call.vocab),
+    )
+    top = TOP_RESULTS if top_n else ()
+    return _sample_with_logprobs(call.asking("token", "logprob", *top, "num_kept"))
 
 
 @compiled
-def _sample_with_logprobs(
-    operands: Arrays, request: Request, vocab_axis: Hashable | None
-) -> SampleWithLogprobs:
-    results = solve_anywhere(operands, request, vocab_axis)
-    for name in ("top_tokens", "top_logprobs"):
-        results.setdefault(name, results["token"][..., None][..., :0].astype(RESULT_DTYPES[name]))
+def _sample_with_logprobs(operands: Arrays, request: Request) -> SampleWithLogprobs:
+    results = solve_anywhere(operands, request)
+    for name in TOP_RESULTS:
+        results.setdefault(name, results["token"][..., None][..., :0].astype(RESULTS[name].dtype))
     return SampleWithLogprobs(**results)
 
 
@@ -100,13 +104,18 @@ def log_prob(
     under "filtered" one that was not kept gives -inf. The result is differentiable in `logits` with
     the kept set held constant; where it is not finite, its gradient is zero.
     """
-    call = Call(logits, implementation)
-    call.filters(temperature, top_k, top_p, min_p, bitmask, temperature_last)
-    call.operands["given_token"] = _checks.integers("tokens", tokens)
-    call.repeat("tokens' shape", call.operands["given_token"].shape)
-    if _checks.choice("kind", kind, get_args(Kind)) != "filtered":
-        return _log_prob(call.operands, call.request("logprob", "row_max", kind=kind))
-    return _log_prob(call.operands, call.request("logprob", *CUT_RESULTS, kind=kind))
+    call = Call.of(logits, implementation).with_filters(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        bitmask=bitmask,
+        temperature_last=temperature_last,
+    )
+    given = checks.integers("tokens", tokens)
+    call = call.with_inputs(given_token=given).repeated("tokens' shape", given.shape)
+    filtered = checks.choice("kind", kind, get_args(Kind)) == "filtered"
+    return _log_prob(call.asking("logprob", *(CUT_RESULTS if filtered else ["row_max"]), kind=kind))
 
 
 @compiled

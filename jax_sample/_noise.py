@@ -1,29 +1,67 @@
 """JAX's partitionable threefry stream, at any chosen places in it.
 
-Keys are their two words, `uint32[..., 2]`. The noise array is `[rows, width]`, flattened.
+Keys are their two words, `uint32[..., 2]`. A key's stream fills an array `[rows, width]`, row by
+row, and a place is `uint32[..., 2]` too: a row's number in that array, and its count of rows.
 """
 
-from typing import Any
+import dataclasses
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
-from ._request import Request
-from ._rows import TINY
+Mode = Literal["low", "high"]
+
+_TINY = float(jnp.finfo(jnp.float32).tiny)
 
 
-def _hash(key: jax.Array, high: Any, low: Any) -> list[jax.Array]:
-    words = (
-        key[..., :1],
-        key[..., 1:],
-        jnp.asarray(high, jnp.uint32),
-        jnp.asarray(low, jnp.uint32),
-    )
-    # Threefry's CPU lowering needs its operands alike in shape, and under vmap and shard_map.
-    # Mixing them into one array of zeros gives that, and XLA folds it away.
-    zeros = (words[0] | words[2] | words[3]) & 0
-    return list(threefry2x32_p.bind(*(word | zeros for word in words)))
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """Which random numbers a call draws with, and where each of its rows finds them."""
+
+    mode: Mode = "low"
+    # Rows that differ along these batch axes take successive rows of their key's stream.
+    axes: tuple[int, ...] = ()
+
+    def along(self, axes: Any) -> "Noise":
+        return dataclasses.replace(self, axes=tuple(axes))
+
+    def place(self, batch: tuple[Any, ...]) -> jax.Array:
+        """Each row's place, with size 1 along the batch axes that do not change it."""
+        shape = [size if axis in self.axes else 1 for axis, size in enumerate(batch)]
+        row, rows = jnp.zeros(shape, jnp.uint32), 1
+        for axis in reversed(self.axes):
+            row += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.array(rows, jnp.uint32)
+            rows *= shape[axis]
+        return jnp.stack([row, jnp.full_like(row, jnp.array(rows, jnp.uint32))], -1)
+
+    def uniform(self, key: jax.Array, row: jax.Array, column: jax.Array, width: int) -> jax.Array:
+        """Elements `[row, column]` of `jax.random.uniform`."""
+        mantissa = bits(key, row, column, width) >> 9
+        return jax.lax.bitcast_convert_type(mantissa | 0x3F800000, jnp.float32) - 1
+
+    def gumbel(self, key: jax.Array, place: jax.Array, token: jax.Array, vocab: int) -> jax.Array:
+        """The noise that `jax.random.categorical` gives these tokens."""
+        row, rows = place[..., :1], place[..., 1:]
+        u = self.uniform(key, row, token, vocab)
+        if self.mode == "low":
+            return -jnp.log(-jnp.log(jnp.maximum(u, _TINY)))
+        # A small number gets more digits from a second array, which follows the first.
+        refined = u + 2**-23 * self.uniform(key, row + rows, token, vocab) + _TINY
+        return -jnp.log(-jnp.log1p(-jnp.where(u >= 0.5, u, refined)))
+
+
+def bits(key: jax.Array, row: jax.Array, column: jax.Array, width: int) -> jax.Array:
+    """Elements `[row, column]` of `jax.random.bits`. The last axis of `row` has size 1."""
+    # The counter is row * width + column in 64 bits, which JAX may not have. So the product's high
+    # word is put together from the 16-bit halves of its factors.
+    row_high, row_low, width_high, width_low = row >> 16, row & 0xFFFF, width >> 16, width & 0xFFFF
+    middle = row_high * width_low + (row_low * width_low >> 16)
+    high = row_high * width_high + (middle >> 16) + ((middle & 0xFFFF) + row_low * width_high >> 16)
+    low = row * width + column.astype(jnp.uint32)
+    first, second = _hash(key, high + (low < row * width).astype(jnp.uint32), low)
+    return first ^ second
 
 
 def fold_in(key: jax.Array, word: Any) -> jax.Array:
@@ -43,33 +81,14 @@ def threefry_words(key: jax.Array) -> jax.Array:
     return folded
 
 
-def noise_rows(request: Request) -> tuple[jax.Array, jax.Array]:
-    """Each row's number in the noise array, and how many rows that has."""
-    shape = [size if at in request.noise_axes else 1 for at, size in enumerate(request.batch)]
-    row, rows = jnp.zeros(shape, jnp.uint32), 1
-    for axis in reversed(request.noise_axes):
-        row += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.array(rows, jnp.uint32)
-        rows *= shape[axis]
-    return row, jnp.array(rows, jnp.uint32)
-
-
-def uniform(key: jax.Array, row: jax.Array, column: jax.Array, width: int) -> jax.Array:
-    """Elements `[row, column]` of `jax.random.uniform`. `column` has one more axis than `row`."""
-    # The counter is row * width + column in 64 bits, which JAX may not have.
-    row = row[..., None]
-    row_high, row_low, width_high, width_low = row >> 16, row & 0xFFFF, width >> 16, width & 0xFFFF
-    middle = row_high * width_low + (row_low * width_low >> 16)
-    high = row_high * width_high + (middle >> 16) + ((middle & 0xFFFF) + row_low * width_high >> 16)
-    low = row * width + column.astype(jnp.uint32)
-    first, second = _hash(key, high + (low < row * width).astype(jnp.uint32), low)
-    return jax.lax.bitcast_convert_type((first ^ second) >> 9 | 0x3F800000, jnp.float32) - 1
-
-
-def gumbel(key: jax.Array, token: jax.Array, vocab: int, request: Request) -> jax.Array:
-    """The noise that `jax.random.categorical` gives these tokens."""
-    row, rows = noise_rows(request)
-    u = uniform(key, row, token, vocab)
-    if not request.high_noise:
-        return -jnp.log(-jnp.log(jnp.maximum(u, TINY)))
-    u = jnp.where(u >= 0.5, u, u + 2**-23 * uniform(key, row + rows, token, vocab) + TINY)
-    return -jnp.log(-jnp.log1p(-u))
+def _hash(key: jax.Array, high: Any, low: Any) -> list[jax.Array]:
+    words = (
+        key[..., :1],
+        key[..., 1:],
+        jnp.asarray(high, jnp.uint32),
+        jnp.asarray(low, jnp.uint32),
+    )
+    # Threefry's CPU lowering needs its operands alike in shape, and under vmap and shard_map.
+    # Mixing them into one array of zeros gives that, and XLA folds it away.
+    zeros = (words[0] | words[2] | words[3]) & 0
+    return list(threefry2x32_p.bind(*(word | zeros for word in words)))

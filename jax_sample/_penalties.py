@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _checks
-from ._call import sending_settings
+from ._arguments import checks
+from ._arguments.convert import sending_settings
+from ._request import Shape
 
 
 def apply_penalties(
@@ -31,21 +32,21 @@ def apply_penalties(
 
     Each penalty is a scalar or per row. The two arrays may be `[V]`, or have batch axes of size 1.
     """
-    shape = _checks.logits("logits", logits).shape
+    shape = checks.logits("logits", logits).shape
     _check_per_token("output_counts", output_counts, shape, "iu", "an integer type")
     if prompt_mask is not None:
         _check_per_token("prompt_mask", prompt_mask, shape, "b", "bool")
     given = {"repetition": repetition, "presence": presence, "frequency": frequency}
-    penalties = [_checks.per_row(n, _checks.floats(n, x), shape[:-1]) for n, x in given.items()]
+    penalties = [checks.setting(name, value, shape[:-1]) for name, value in given.items()]
     with sending_settings([logits, output_counts, prompt_mask]):
         return _apply(logits, output_counts, prompt_mask, penalties)
 
 
-def _check_per_token(name: str, value: Any, shape: _checks.Shape, kinds: str, wanted: str) -> None:
-    if getattr(_checks.array(name, value).dtype, "kind", "?") not in kinds:
+def _check_per_token(name: str, value: Any, shape: Shape, kinds: str, wanted: str) -> None:
+    if getattr(checks.array(name, value).dtype, "kind", "?") not in kinds:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {wanted}")
     if value.shape[-1:] != shape[-1:] or not (
-        value.ndim == 1 or _checks.broadcasts(value.shape, shape)
+        value.ndim == 1 or checks.broadcasts(value.shape, shape)
     ):
         raise ValueError(
             f"{name} has shape {value.shape}; it must be [V] or the logits' shape {shape}, with "

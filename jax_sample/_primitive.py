@@ -10,9 +10,10 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
-from . import _lowering
+from ._arguments.table import RESULTS
+from ._backends.lowering import lower
 from ._mesh import vary_alike
-from ._request import RESULT_DTYPES, Arrays, Request
+from ._request import Arrays, Request
 
 sample_p = Primitive("jax_sample")
 sample_p.multiple_results = True
@@ -31,7 +32,7 @@ def _abstract_eval(*operands: Any, names: tuple[str, ...], request: Request) -> 
     return [
         logits.update(
             shape=request.shape_of(name),
-            dtype=jnp.dtype(RESULT_DTYPES[name]),
+            dtype=jnp.dtype(RESULTS[name].dtype),
             weak_type=False,
             sharding=sharding,
         )
@@ -62,9 +63,8 @@ def _batch(
         operand[None] if at is None else jnp.moveaxis(operand, at, 0)
         for operand, at in zip(operands, mapped_at, strict=True)
     ]
-    request = request.but(
-        batch=(axis.size, *request.batch), noise_axes=tuple(at + 1 for at in request.noise_axes)
-    )
+    noise = request.noise.along(at + 1 for at in request.noise.axes)
+    request = request.but(batch=(axis.size, *request.batch), noise=noise)
     return sample_p.bind(*operands, names=names, request=request), [0] * len(request.results)
 
 
@@ -86,8 +86,8 @@ sample_p.def_abstract_eval(_abstract_eval)
 sample_p.def_impl(_evaluate)
 batching.fancy_primitive_batchers[sample_p] = _batch
 partial_eval.dce_rules[sample_p] = _drop_unused
-mlir.register_lowering(sample_p, functools.partial(_lowering.lower, platform=None))
+mlir.register_lowering(sample_p, functools.partial(lower, platform=None))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(
-        sample_p, functools.partial(_lowering.lower, platform=_platform), platform=_platform
+        sample_p, functools.partial(lower, platform=_platform), platform=_platform
     )

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from . import _checks, _native, _primitive
-from ._call import Call, compiled
+from . import _primitive
+from ._arguments import checks
+from ._arguments.call import Call
+from ._arguments.convert import compiled
+from ._backends.ffi import modules
 from ._request import Arrays, Implementation, Request
 
 
@@ -36,12 +40,10 @@ def random_sample(
 
     The other arguments are `sample`'s.
     """
-    call = Call(logits, implementation)
-    call.float_setting("random_val", random_val, is_off=lambda _: np.False_)
-    call.filters(temperature, top_k, top_p)
-    return _random_sample(
-        call.operands, call.request("token"), _index_dtype(index_dtype, call.vocab)
+    call = Call.of(logits, implementation).with_filters(
+        random_val=random_val, temperature=temperature, top_k=top_k, top_p=top_p
     )
+    return _random_sample(call.asking("token"), _index_dtype(index_dtype, call.vocab))
 
 
 @compiled
@@ -53,7 +55,7 @@ def _dtype(name: str, value: DTypeLike) -> np.dtype:
     try:
         return jnp.dtype(value)
     except TypeError:
-        raise TypeError(f"{name} is {_checks.describe(value)}; it must be a data type") from None
+        raise TypeError(f"{name} is {checks.describe(value)}; it must be a data type") from None
 
 
 def _index_dtype(value: DTypeLike, vocab: int) -> np.dtype:
@@ -81,8 +83,8 @@ def workspace_size(
     It needs no GPU. "cub" takes as much in any call. "fused" takes none here, and "xla" has only
     what XLA plans for itself, so both give 0. The value may change between releases.
     """
-    shape = _checks.sizes("shape", shape)
-    _checks.logits_type("logits", shape, _dtype("dtype", dtype))
-    if _checks.choice("implementation", implementation, (None, "fused", "cub", "xla")) != "cub":
+    shape = checks.sizes("shape", shape)
+    checks.logits_type("logits", shape, _dtype("dtype", dtype))
+    if checks.choice("implementation", implementation, (None, *get_args(Implementation))) != "cub":
         return 0
-    return int(_native.cpu.sort_workspace_size(math.prod(shape[:-1]), shape[-1]))
+    return int(modules.cpu.sort_workspace_size(math.prod(shape[:-1]), shape[-1]))

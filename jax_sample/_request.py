@@ -1,35 +1,18 @@
-"""What the primitive takes and gives: named arrays, and a static description of the call.
-
-Every operand has the batch's rank, with axes that are full or 1. Those in `WIDE_OPERANDS` have one
-more axis at the end.
-"""
+"""The static description of one call of the primitive."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
+
+from ._arguments.table import RESULTS
+from ._noise import Noise
 
 Arrays = dict[str, jax.Array]
+Shape = tuple[Any, ...]  # Sizes may be symbolic under jax.export.
 Implementation = Literal["fused", "cub", "xla"]
 Kind = Literal["raw", "tempered", "filtered"]
-Mode = Literal["low", "high"]
-
-SETTINGS = ("temperature", "top_k", "top_p", "min_p", "random_val")
-WIDE_OPERANDS = ("logits", "bitmask", "key", "noise_place")
-
-RESULT_DTYPES = {
-    "token": jnp.int32,
-    "logprob": jnp.float32,
-    "top_tokens": jnp.int32,
-    "top_logprobs": jnp.float32,
-    "num_kept": jnp.int32,
-    "row_max": jnp.float32,  # NaN in an invalid row
-    # Kept are the tokens above `cut_logit`, and those equal to it up to `cut_index`.
-    "cut_logit": jnp.float32,
-    "cut_index": jnp.int32,
-}
-CUT_RESULTS = ("row_max", "cut_logit", "cut_index")
 
 # Optional FFI attributes that change the route and never the result. Tests and benchmarks set them.
 TUNING: dict[str, int | str] = {}
@@ -37,12 +20,11 @@ TUNING: dict[str, int | str] = {}
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    batch: tuple[Any, ...]  # sizes are symbolic under jax.export
+    batch: Shape
     results: tuple[str, ...] = ()
     implementation: Implementation | None = None
-    # Rows that differ along these axes take successive stretches of their key's stream.
-    noise_axes: tuple[int, ...] = ()
-    high_noise: bool = False
+    vocab_axis: Hashable | None = None
+    noise: Noise = dataclasses.field(default_factory=Noise)
     temperature_last: bool = False
     kind: Kind = "filtered"
     top_n: int = 0
@@ -56,5 +38,18 @@ class Request:
     def but(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
 
-    def shape_of(self, result: str) -> tuple[Any, ...]:
-        return (*self.batch, self.top_n) if result.startswith("top_") else self.batch
+    def for_other_logits(self, batch: Shape, *results: str, **options: Any) -> "Request":
+        """A request that runs on the same implementation, and shares nothing else."""
+        return Request(batch, results, self.implementation, tuning=self.tuning, **options)
+
+    def noise_place(self, operands: Arrays) -> jax.Array:
+        """Rows that were taken out of a larger batch bring their places in its noise with them."""
+        return (
+            operands["noise_place"] if "noise_place" in operands else self.noise.place(self.batch)
+        )
+
+    def shape_of(self, result: str) -> Shape:
+        width = RESULTS[result].width
+        if width == 0:
+            return self.batch
+        return (*self.batch, getattr(self, width) if isinstance(width, str) else width)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ._arguments.table import OPERANDS
 from ._request import Arrays, Request
 
 _FLOAT32 = jnp.finfo(jnp.float32)
 TINY = float(_FLOAT32.tiny)
-_OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "random_val": 1}
 
 
 class Settings(NamedTuple):
@@ -23,17 +23,20 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, operands: Arrays) -> "Settings":
-        return cls(
-            *(
-                operands[name][..., None] if name in operands else jnp.float32(off)
-                for name, off in _OFF.items()
-            )
-        )
+        def given_or_default(name: str) -> jax.Array:
+            if name in operands:
+                return operands[name][..., None]
+            return jnp.array(OPERANDS[name].default, OPERANDS[name].dtype)
+
+        return cls(*map(given_or_default, cls._fields))
 
     @property
     def valid(self) -> jax.Array:
-        in_range = (self.min_p >= 0) & (self.min_p <= 1) & (self.random_val <= 1)
-        return in_range & (self.temperature >= 0) & (self.top_p >= 0) & (self.random_val >= 0)
+        valid = jnp.array(True)
+        for name, value in self._asdict().items():
+            if allowed := OPERANDS[name].range:
+                valid &= allowed.contains(value)
+        return valid
 
     @property
     def greedy(self) -> jax.Array:

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from . import _primitive, _rows, _split_vocabulary
-from ._call import Call, compiled
-from ._request import CUT_RESULTS, Arrays, Implementation, Mode, Request
+from ._arguments.call import Call
+from ._arguments.convert import compiled
+from ._arguments.table import CUT_RESULTS
+from ._noise import Mode
+from ._request import Arrays, Implementation, Request
 
 
 def sample(
@@ -49,22 +52,26 @@ def sample(
         int32 tokens of the batch's shape, or of `shape`. A row with a NaN, with no allowed logit
         above -inf, or with an invalid traced setting gives -1.
     """
-    call = Call(logits, implementation)
-    call.split_over(vocab_axis)
-    call.filters(temperature, top_k, top_p, min_p, bitmask, temperature_last)
-    call.draws(key, shape, mode)
-    return _sample(call.operands, call.request("token"), vocab_axis)
+    call = Call.of(logits, implementation, vocab_axis).with_filters(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        bitmask=bitmask,
+        temperature_last=temperature_last,
+    )
+    return _sample(call.with_draws(key, shape, mode).asking("token"))
 
 
 @compiled
-def _sample(operands: Arrays, request: Request, vocab_axis: Hashable | None) -> jax.Array:
-    return solve_anywhere(operands, request, vocab_axis)["token"]
+def _sample(operands: Arrays, request: Request) -> jax.Array:
+    return solve_anywhere(operands, request)["token"]
 
 
-def solve_anywhere(operands: Arrays, request: Request, vocab_axis: Hashable | None) -> Arrays:
-    if vocab_axis is None:
+def solve_anywhere(operands: Arrays, request: Request) -> Arrays:
+    if request.vocab_axis is None:
         return _primitive.solve(operands, request)
-    return _split_vocabulary.solve(operands, request, vocab_axis)
+    return _split_vocabulary.solve(operands, request)
 
 
 def filter_logits(
@@ -83,9 +90,15 @@ def filter_logits(
     The arguments are `sample`'s. An invalid row is all NaN. The result is differentiable in
     `logits`, with the kept set and the maximum held constant.
     """
-    call = Call(logits, implementation)
-    call.filters(temperature, top_k, top_p, min_p, bitmask, temperature_last)
-    return _filter_logits(call.operands, call.request(*CUT_RESULTS))
+    call = Call.of(logits, implementation).with_filters(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        bitmask=bitmask,
+        temperature_last=temperature_last,
+    )
+    return _filter_logits(call.asking(*CUT_RESULTS))
 
 
 @compiled

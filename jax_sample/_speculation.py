@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _checks, _noise, _primitive, _rows
-from ._call import Call, compiled
-from ._request import CUT_RESULTS, SETTINGS, Arrays, Implementation, Mode, Request
+from . import _noise, _primitive, _rows
+from ._arguments import checks
+from ._arguments.call import Call
+from ._arguments.convert import compiled
+from ._arguments.table import CUT_RESULTS, SETTINGS
+from ._noise import Mode
+from ._request import Arrays, Implementation, Request
 from ._sample import apply_cut
 
 
@@ -52,25 +56,26 @@ def verify_draft(
         `tokens[..., K + 1]`, which is -1 after the drawn one, and `num_accepted`. Both are all -1
         for a sequence that reaches an invalid position.
     """
-    call = Call(target_logits, implementation, "target_logits")
-    if not call.rows or call.rows[-1] == 0:
-        raise ValueError(
-            f"target_logits has shape {(*call.rows, call.vocab)}; it must be [..., K + 1, V]"
-        )
-    draft_shape = (*call.rows[:-1], call.rows[-1] - 1)
-    call.rows = call.options["batch"] = draft_shape[:-1]
-    call.filters(temperature, top_k, top_p, min_p, bitmask, temperature_last)
-    call.draws(key, None, mode)
-
-    draft = {"draft_tokens": _checks.integers("draft_tokens", draft_tokens)}
+    call = Call.of(target_logits, implementation, name="target_logits", by_sequence=True)
+    call = call.with_filters(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        bitmask=bitmask,
+        temperature_last=temperature_last,
+    )
+    *batch, positions, _ = call.inputs["logits"].shape
+    draft_shape = (*batch, positions - 1)
+    draft = {"draft_tokens": checks.integers("draft_tokens", draft_tokens)}
     if draft_logits is not None:
-        draft["draft_logits"] = _checks.logits("draft_logits", draft_logits)
+        draft["draft_logits"] = checks.logits("draft_logits", draft_logits)
     for (name, array), shape in zip(
         draft.items(), (draft_shape, (*draft_shape, call.vocab)), strict=False
     ):
         if array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}; these target_logits need {shape}")
-    return _verify_draft(call.operands | draft, call.request("token"))
+    return _verify_draft(call.with_inputs(**draft).with_draws(key, None, mode).asking("token"))
 
 
 @compiled
@@ -87,25 +92,22 @@ def _verify_draft(operands: Arrays, request: Request) -> VerifiedDraft:
     settings = {name: operands[name] for name in SETTINGS if name in operands}
     target = _primitive.solve(
         rows | {name: x[..., None] for name, x in settings.items()} | {"given_token": draft},
-        request.but(batch=draft.shape, results=("logprob", *CUT_RESULTS), noise_axes=()),
+        request.but(
+            batch=draft.shape, results=("logprob", *CUT_RESULTS), noise=request.noise.along(())
+        ),
     )
     log_ratio, invalid = target["logprob"], jnp.isnan(target["row_max"])
     if "draft_logits" in operands:
         log_q = _primitive.solve(
             {"logits": operands["draft_logits"], "given_token": operands["draft_tokens"]},
-            Request(
-                operands["draft_tokens"].shape,
-                ("logprob",),
-                request.implementation,
-                tuning=request.tuning,
-            ),
+            request.for_other_logits(operands["draft_tokens"].shape, "logprob"),
         )["logprob"]
         log_ratio -= _extend(log_q, 0)
         invalid |= drafted & jnp.isnan(_extend(log_q, 0))
 
     accept_key, draw_key = (_noise.fold_in(operands["key"], half) for half in (0, 1))
     position = _rows.token_indices(draft)
-    u = _noise.uniform(accept_key, _noise.noise_rows(request)[0], position, length)
+    u = request.noise.uniform(accept_key, request.noise_place(operands)[..., :1], position, length)
     stop = jax.lax.argmin(u < jnp.exp(log_ratio), draft.ndim - 1, jnp.int32)
 
     def at_stop(array: jax.Array) -> jax.Array:

@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 
 from . import _primitive, _rows
+from ._backends.xla import rule
+from ._backends.xla.tokens import Tokens, count_up_to, take
 from ._request import Arrays, Request
-from ._xla import rule
-from ._xla.tokens import Tokens, count_up_to, take
 
 # A round of the search settles this many bits of the cut, with one collective.
 _BITS_PER_ROUND = 8
 
 
-def solve(operands: Arrays, request: Request, axis: Hashable) -> Arrays:
+def solve(operands: Arrays, request: Request) -> Arrays:
+    axis = request.vocab_axis
     operands = jax.lax.stop_gradient(operands)
     size = operands["logits"].shape[-1]
     first_token = jax.lax.axis_index(axis) * size
@@ -59,7 +60,7 @@ class SplitTokens(Tokens):
         own = take(self.logits, positions), take(self.index, positions)
         return Tokens(*self._gather(*own)).first(count)
 
-    def search(self, keys: jax.Array, weights: jax.Array, bar: jax.Array) -> jax.Array:
+    def search(self, keys: jax.Array, weights: jax.Array, threshold: jax.Array) -> jax.Array:
         # One local sort gives the weight above any key, with no histogram's rounding.
         flipped, weights = jax.lax.sort(tuple(jnp.broadcast_arrays(~keys, weights)), num_keys=1)
         running = jnp.cumsum(weights, -1, dtype=weights.dtype)
@@ -70,7 +71,7 @@ class SplitTokens(Tokens):
             trials = found | digits << shift
             count = count_up_to(flipped, ~trials)
             own = jnp.where(count > 0, take(running, count - 1), 0)
-            reaches = jax.lax.psum(own, self.axis) >= bar
+            reaches = jax.lax.psum(own, self.axis) >= threshold
             found = jnp.where(reaches, trials, found).max(-1, keepdims=True)
         return found
 

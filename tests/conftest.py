@@ -8,7 +8,8 @@ import jax
 import pytest
 import transfer_guard
 
-from jax_sample import _native, _request
+from jax_sample import _request
+from jax_sample._backends.ffi import modules
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -25,12 +26,12 @@ if ON_GPU:
         "8x128": {"cluster_blocks": 8, "block_threads": 128},
     }
 else:
-    TUNINGS = {name: {"instruction_set": name} for name in _native.cpu.instruction_sets()[:-1]}
+    TUNINGS = {name: {"instruction_set": name} for name in modules.cpu.instruction_sets()[:-1]}
 # A test of the draw itself takes `draw_route`, which adds the GPU's other ways to make it.
 DRAW_TUNINGS = {
     "1x256": {"cluster_blocks": 1, "block_threads": 256},
-    "block-heats": {"block_tiles": 1},
-    "warp-heats": {"block_tiles": 8},
+    "tile-per-block": {"block_tiles": 1},
+    "tile-per-warp": {"block_tiles": 8},
 }
 
 

@@ -20,13 +20,13 @@ from jax.sharding import PartitionSpec as P
 from support import assert_same, normal
 
 import jax_sample
-from jax_sample import _native
+from jax_sample._backends.ffi import modules
 
 STORED = Path(__file__).parent / "exported"
 STORED_TILES = STORED / "jax_sample_fused_v1_tiles"
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
 BITMASK = np.full(10, -5, np.int32)
-needs_cuda_module = pytest.mark.skipif(not _native.BUILT["cuda"], reason="no CUDA module")
+needs_cuda_module = pytest.mark.skipif(not modules.BUILT["cuda"], reason="no CUDA module")
 
 
 def every_function(words, logits, implementation=None):
@@ -54,7 +54,7 @@ def tiled_draws(words, logits, implementation=None):
 
 
 def export(function, platforms, rows="rows", vocab=301):
-    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in _native.TARGETS.values()]
+    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in modules.TARGETS.values()]
     shapes = (
         jax.ShapeDtypeStruct((2,), jnp.uint32),
         jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, {vocab}"), jnp.float32),
@@ -74,21 +74,21 @@ def check_every_function(exported, rows):
 
 
 def test_a_stored_program_still_runs(native):
-    exported = jax.export.deserialize(bytearray((STORED / _native.TARGETS[native]).read_bytes()))
+    exported = jax.export.deserialize(bytearray((STORED / modules.TARGETS[native]).read_bytes()))
     for rows in (1, 5):
         check_every_function(exported, rows)
 
 
 def test_a_stored_program_with_tiles_still_runs():
     exported = jax.export.deserialize(bytearray(STORED_TILES.read_bytes()))
-    assert f"?x{_native.cpu.tile_workspace_size(1, 5120)}xui8" in exported.mlir_module()
+    assert f"?x{modules.cpu.tile_workspace_size(1, 5120)}xui8" in exported.mlir_module()
     for rows in (1, 300):
         given = np.uint32([1, 2]), normal(rows, 5120)
         assert_same(exported.call(*given), tiled_draws(*given, "xla"))
 
 
 def test_every_target_has_a_stored_program():
-    for target in _native.TARGETS.values():
+    for target in modules.TARGETS.values():
         assert (
             f"@{target}"
             in jax.export.deserialize(bytearray((STORED / target).read_bytes())).mlir_module()
@@ -149,7 +149,7 @@ def test_in_another_process():
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)
     programs = {
-        STORED / _native.TARGETS[name]: export(
+        STORED / modules.TARGETS[name]: export(
             functools.partial(every_function, implementation=name), platforms
         )
         for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support import assert_same, normal
 
-from jax_sample import _native, workspace_size
+from jax_sample import workspace_size
+from jax_sample._backends.ffi import modules
 
 LOGITS = normal(3, 100)
 OPERANDS = {"logits": LOGITS, "key": np.zeros((1, 2), np.uint32), "top_k": np.int32([[1]])}
@@ -21,7 +22,7 @@ def call(native, operands=None, results=None, **attributes):
     operands = {n: x for n, x in (OPERANDS | (operands or {})).items() if x is not None}
     results = {"token": shaped(3), "workspace": workspace} | (results or {})
     attributes = {"operands": " ".join(operands), "results": " ".join(results)} | attributes
-    target = jax.ffi.ffi_call(_native.TARGETS[native], list(results.values()))
+    target = jax.ffi.ffi_call(modules.TARGETS[native], list(results.values()))
     return jax.device_get(
         jax.jit(lambda *arrays: target(*arrays, **attributes)[0])(*operands.values())
     )
@@ -68,7 +69,7 @@ def test_a_wrong_call_is_an_error_and_the_next_one_works(native, wrong, message)
 
 
 def test_names_and_buffers_must_be_as_many(native):
-    target = jax.ffi.ffi_call(_native.TARGETS[native], shaped(3))
+    target = jax.ffi.ffi_call(modules.TARGETS[native], shaped(3))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="names 2 buffers, not 1"):
         jax.device_get(jax.jit(lambda x: target(x, operands="logits key", results="token"))(LOGITS))
 

@@ -1,4 +1,7 @@
-"""Draws with no cut to select, which a GPU makes tile by tile."""
+"""Draws with no cut to select, which a GPU makes tile by tile.
+
+The CPU has no such route, so the tests that draw skip without a GPU.
+"""
 
 import functools
 import re
@@ -11,7 +14,11 @@ import pytest
 import support
 from support import assert_same, key, keys, normal
 
-from jax_sample import _lowering, _native, sample
+from jax_sample import sample
+from jax_sample._backends import destination
+from jax_sample._backends.ffi import modules
+
+needs_cuda_module = pytest.mark.skipif(not modules.BUILT["cuda"], reason="no CUDA module")
 
 VOCAB = 5123  # odd, so that rows start at every alignment
 WAYS = {"plain": {}, "min_p": {"min_p": 0.05}, "greedy": {"temperature": 0}}
@@ -30,6 +37,7 @@ def check_hard_rows(implementation, seed, count, vocab, dtype, names):
     support.check_tokens(tokens, rows, counts, support.gumbel(words, logits.shape))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("seed", "dtype", "names"),
     [
@@ -43,6 +51,7 @@ def test_hard_rows(draw_route, seed, dtype, names):
     check_hard_rows(draw_route, seed, 200, VOCAB, dtype, names)
 
 
+@pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", support.DTYPES)
 @pytest.mark.parametrize(("count", "vocab"), [(1000, 4096), (100, 7161), (6, 300001)])
@@ -51,6 +60,7 @@ def test_many_hard_rows(native, count, vocab, dtype):
         check_hard_rows(native, seed, count, vocab, dtype, ["temperature", "min_p"])
 
 
+@pytest.mark.gpu
 def test_a_winner_at_the_edge_of_any_tile(draw_route):
     edges = np.add.outer(np.arange(0, VOCAB + 1024, 1024), np.arange(-9, 9)).clip(0, VOCAB - 1)
     winners = edges.ravel().repeat(8)
@@ -60,6 +70,7 @@ def test_a_winner_at_the_edge_of_any_tile(draw_route):
         assert_same(sample(key(0), logits, **way, implementation=draw_route), winners)
 
 
+@pytest.mark.gpu
 def test_a_late_maximum_drops_the_leaders_before_it(draw_route):
     """Dropped tokens outweigh the kept ones, with which they share tiles."""
     logits = np.full((300, VOCAB), -3.1, np.float32)
@@ -68,6 +79,7 @@ def test_a_late_maximum_drops_the_leaders_before_it(draw_route):
     assert_same(tokens, support.categorical(key(1), np.where(logits > -3, logits, -np.inf)))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("invalid", [{"top_p": np.nan}, {"min_p": 2}, {"temperature": -1}], ids=str)
 def test_greedy_rows_still_check_their_settings(implementation, invalid):
     ((name, value),) = invalid.items()
@@ -76,6 +88,7 @@ def test_greedy_rows_still_check_their_settings(implementation, invalid):
     assert_same(tokens, np.array([-1, logits[1].argmax()]))
 
 
+@pytest.mark.gpu
 def test_shapes_that_tiles_cannot_take(native):
     """Keys that some rows share and others do not."""
     words, logits = keys(0, 3), normal(3, 4, VOCAB)
@@ -83,9 +96,10 @@ def test_shapes_that_tiles_cannot_take(native):
     assert_same(tokens, support.categorical(words, logits))
 
 
+@pytest.mark.gpu
 def test_the_layout_for_several_devices(native, monkeypatch):
     """One GPU can run it too: each row has its own workspace and its place in the noise."""
-    monkeypatch.setattr(_lowering, "_may_be_partitioned", lambda *_: True)
+    monkeypatch.setattr(destination, "_may_be_partitioned", lambda *_: True)
     logits = normal(2, 3, VOCAB + 1)
     lowered = jax.jit(functools.partial(sample, implementation=native)).lower(key(0), logits)
     assert "noise_place" in lowered.as_text()
@@ -97,7 +111,7 @@ def scratch_on_cuda(function, *arguments):
     return max(map(int, re.findall(r"tensor<(\d+)xui8>", text)), default=0)
 
 
-@pytest.mark.skipif(not _native.BUILT["cuda"], reason="no CUDA module")
+@needs_cuda_module
 def test_scratch_is_a_small_share_of_the_logits():
     for vocab in (4096, 50257):
         logits = jax.ShapeDtypeStruct((128, vocab), jnp.bfloat16)

@@ -9,16 +9,9 @@ import pytest
 import support
 from support import assert_same, custom_calls, key, keys, normal
 
-from jax_sample import (
-    _lowering,
-    _native,
-    _sample,
-    filter_logits,
-    log_prob,
-    random_sample,
-    sample,
-    sample_with_logprobs,
-)
+from jax_sample import _sample, filter_logits, log_prob, random_sample, sample, sample_with_logprobs
+from jax_sample._backends import lowering
+from jax_sample._backends.ffi import modules
 
 
 def arguments(*axes):
@@ -136,7 +129,7 @@ def test_new_settings_compile_nothing(implementation, caplog):
     assert_same(tokens, logits.argmax(-1))
 
 
-@pytest.mark.skipif(not _native.BUILT["cuda"], reason="the CUDA module was not built")
+@pytest.mark.skipif(not modules.BUILT["cuda"], reason="the CUDA module was not built")
 @pytest.mark.parametrize(("asked", "target"), [(None, "fused"), ("fused", "fused"), ("cub", "cub")])
 def test_the_cuda_lowering_is_one_call(asked, target):
     draw = jax.vmap(functools.partial(sample, top_k=5, implementation=asked))
@@ -146,8 +139,8 @@ def test_the_cuda_lowering_is_one_call(asked, target):
 
 
 def test_cuda_without_the_module_warns_once_or_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(_native.BUILT, "cuda", ())
-    _lowering._warn_of_missing_cuda.cache_clear()
+    monkeypatch.setitem(modules.BUILT, "cuda", False)
+    lowering._warn_of_missing_cuda.cache_clear()
     with pytest.warns(UserWarning, match="without CUDA") as warnings:
         calls = [custom_calls(sample, key(0), normal(size), platform="cuda") for size in (11, 12)]
     assert (calls, len(warnings)) == ([[], []], 1)

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from . import _native
-from ._request import Arrays, Request
+from ..._request import Arrays, Request
+from . import modules
 
 # A shorter row would not fill one block of the tiled kernels.
 _LEAST_TILED_VOCAB = 4096
@@ -15,9 +15,9 @@ _LEAST_TILED_VOCAB = 4096
 def shape(operands: Arrays, request: Request, partitioned_axes: int) -> tuple[Any, ...] | None:
     """Along axes whose size only the handler learns, each row gets a workspace of its own."""
     if request.implementation == "cub":
-        size_of = _native.cpu.sort_workspace_size
+        size_of = modules.cpu.sort_workspace_size
     elif _gains_from_tiles(operands, request):
-        size_of = _native.cpu.tile_workspace_size
+        size_of = modules.cpu.tile_workspace_size
     else:
         return None
     batch = request.batch
@@ -33,7 +33,7 @@ def _gains_from_tiles(operands: Arrays, request: Request) -> bool:
     return (
         request.results == ("token",)
         and "key" in operands
-        and (request.all_greedy or not (selects or request.high_noise))
+        and (request.all_greedy or not (selects or request.noise.mode == "high"))
         and logits.shape[:-1] == request.batch
         and logits.shape[-1] >= _LEAST_TILED_VOCAB
     )

@@ -22,14 +22,12 @@ _package.__path__ = pkgutil.extend_path(_package.__path__, "jax_sample")
 cpu = importlib.import_module("jax_sample._cpu")
 jax.ffi.register_ffi_target(TARGETS["fused"], cpu.fused, platform="cpu")
 
-# The native implementations of each platform.
-BUILT: dict[str, tuple[str, ...]] = {"cpu": ("fused",), "cuda": ()}
+BUILT = {"cpu": True, "cuda": bool(importlib.util.find_spec("jax_sample._cuda"))}
 
-if importlib.util.find_spec("jax_sample._cuda"):
+if BUILT["cuda"]:
     _cuda = importlib.import_module("jax_sample._cuda")
-    BUILT["cuda"] = ("fused", "cub")
-    for _name in BUILT["cuda"]:
-        jax.ffi.register_ffi_target(TARGETS[_name], getattr(_cuda, _name), platform="CUDA")
+    for _name, _target in TARGETS.items():
+        jax.ffi.register_ffi_target(_target, getattr(_cuda, _name), platform="CUDA")
 
 for _target in TARGETS.values():
     jax.ffi.register_ffi_target_as_batch_partitionable(_target)

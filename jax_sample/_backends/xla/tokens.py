@@ -49,16 +49,16 @@ class Tokens:
         logits, positions = jax.lax.top_k(jnp.where(self.logits == 0, 0, self.logits), count)
         return Tokens(logits, take(self.index, positions))
 
-    def search(self, keys: jax.Array, weights: jax.Array, bar: jax.Array) -> jax.Array:
-        """The greatest key such that it and those above weigh at least `bar`, or 0, bit by bit."""
+    def search(self, keys: jax.Array, weights: jax.Array, threshold: jax.Array) -> jax.Array:
+        """The greatest key that, with those above, weighs at least `threshold`. 0 if none does."""
 
         def try_bit(_: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             found, bit = state
-            reaches = self.sum(jnp.where(keys >= found | bit, weights, 0)) >= bar
+            reaches = self.sum(jnp.where(keys >= found | bit, weights, 0)) >= threshold
             return jnp.where(reaches, found | bit, found), bit >> 1
 
         width = 8 * keys.dtype.itemsize
-        found = jnp.zeros_like(keys[..., :1] + (weights[..., :1] >= bar).astype(keys.dtype))
+        found = jnp.zeros_like(keys[..., :1] + (weights[..., :1] >= threshold).astype(keys.dtype))
         top_bit = jnp.array(1 << width - 1, keys.dtype)
         return jax.lax.fori_loop(0, width, try_bit, (found, top_bit))[0]
 
@@ -66,12 +66,12 @@ class Tokens:
         """The sum of the weights `above`, and for each tied token the number of earlier ones."""
         return self.sum(above), jnp.cumsum(tied, -1, dtype=jnp.int32) - 1
 
-    def prefix(self, kept: jax.Array, weights: jax.Array, bar: jax.Array) -> jax.Array:
-        """Of the `kept` tokens, those before which less than `bar` of `weights` is ranked."""
+    def prefix(self, kept: jax.Array, weights: jax.Array, threshold: jax.Array) -> jax.Array:
+        """Of the `kept` tokens, those before which less than `threshold` of `weights` is ranked."""
         keys, weights = jnp.where(kept, ordered_keys(self.logits), 0), jnp.where(kept, weights, 0)
-        last = jnp.maximum(self.search(keys, weights, bar), 1)
+        last = jnp.maximum(self.search(keys, weights, threshold), 1)
         above, earlier = self.before_ties(jnp.where(keys > last, weights, 0), keys == last)
-        ties_kept = above + earlier.astype(weights.dtype) * weights < bar
+        ties_kept = above + earlier.astype(weights.dtype) * weights < threshold
         return (keys > last) | ((keys == last) & ties_kept)
 
 

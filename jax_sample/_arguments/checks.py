@@ -1,28 +1,19 @@
 """Checks of single arguments. Each returns its argument in the form that the primitive takes."""
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Shape = tuple[Any, ...]
+from .._request import Shape
+from .table import INPUTS
 
 LOGIT_DTYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 INT32_MAX = 2**31 - 1
-
-# What each float setting allows, in words and as a test. NaN fails every one.
-_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "temperature": ("0 or more", lambda x: x >= 0),
-    "top_p": ("0 or more", lambda x: x >= 0),
-    "min_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
-    "random_val": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
-    "repetition": ("finite and above 0", lambda x: (x > 0) & np.isfinite(x)),
-    "presence": ("finite", np.isfinite),
-    "frequency": ("finite", np.isfinite),
-}
 
 
 def describe(value: Any) -> str:
@@ -63,7 +54,25 @@ def broadcasts(shape: Shape, to: Shape) -> bool:
     return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
 
 
-def per_row(name: str, value: Any, batch: Shape) -> Any:
+def batch(shape: Shape) -> Shape:
+    rows = math.prod(shape)
+    if not jax.export.is_symbolic_dim(rows) and rows > INT32_MAX:
+        raise ValueError(f"the batch's shape is {shape}; it must have under 2^31 rows")
+    return shape
+
+
+def shard_count(vocab_axis: Hashable | None) -> int:
+    try:
+        return 1 if vocab_axis is None else jax.lax.axis_size(vocab_axis)
+    except (NameError, TypeError):
+        raise ValueError(
+            f"vocab_axis is {vocab_axis!r}; it must name a mesh axis of an enclosing shard_map"
+        ) from None
+
+
+def setting(name: str, value: Any, batch: Shape) -> Any:
+    """A JAX array as it is, or anything else as a NumPy array of the table's type."""
+    value = (integers if INPUTS[name].dtype == jnp.int32 else _floats)(name, value)
     if value.shape and not broadcasts(value.shape, batch):
         raise ValueError(
             f"{name} has shape {value.shape}; it must be a scalar, or have the rank of the batch "
@@ -72,7 +81,7 @@ def per_row(name: str, value: Any, batch: Shape) -> Any:
     return value
 
 
-def floats(name: str, value: Any) -> Any:
+def _floats(name: str, value: Any) -> Any:
     """A JAX array counts as traced: looking at its values would stall the device."""
     numbers = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (numbers.dtype.kind in "fiu" or jnp.issubdtype(numbers.dtype, jnp.floating)):
@@ -81,10 +90,9 @@ def floats(name: str, value: Any) -> Any:
         )
     if isinstance(numbers, jax.Array):
         return numbers
-    allowed, is_allowed = _RANGES[name]
-    fine = is_allowed(numbers.astype(np.float64))
-    if not fine.all():
-        raise ValueError(f"{name} is {numbers[~fine][0]}; it must be {allowed}")
+    allowed = INPUTS[name].range
+    if allowed and not (fine := allowed.contains(numbers.astype(np.float64))).all():
+        raise ValueError(f"{name} is {numbers[~fine][0]}; it must be {allowed.words}")
     with np.errstate(over="ignore"):
         return numbers.astype(np.float32)
 

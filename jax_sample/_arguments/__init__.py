@@ -1,0 +1,1 @@
+"""From a public function's arguments to the primitive's operands and request."""

@@ -1,0 +1,73 @@
+"""Runs a call as one program, which first gives its inputs the table's types and ranks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _noise
+from .._mesh import with_automatic_axes
+from .._request import Arrays, Request
+from .call import Call
+from .checks import INT32_MAX
+from .table import INPUTS, SETTINGS
+
+Result = TypeVar("Result")
+
+
+def compiled(body: Callable[..., Result]) -> Callable[..., Result]:
+    """Turns `body(operands, request, *static)` into a jitted function of `(call, *static)`.
+
+    All of the body's results must start with the batch's axes.
+    """
+
+    @functools.wraps(body)
+    def convert_and_run(inputs: dict[str, Any], request: Request, *static: Any) -> Result:
+        rank = len(request.batch)
+        operands = _operands(inputs, rank)
+        return with_automatic_axes(lambda arrays: body(arrays, request, *static), operands, rank)
+
+    jitted = jax.jit(convert_and_run, static_argnums=range(1, body.__code__.co_argcount))
+
+    def run(call: Call, *static: Any) -> Result:
+        with sending_settings(x for name, x in call.inputs.items() if name not in SETTINGS):
+            return jitted(call.inputs, call.request, *static)
+
+    return run
+
+
+def sending_settings(others: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Lets settings past a transfer guard, unless one of the `others` is on the host too.
+
+    To the caller, settings are constants. Only we make them operands, to spare compiles.
+    """
+    if any(isinstance(other, np.ndarray) for other in others):
+        return contextlib.nullcontext()
+    return jax.transfer_guard_host_to_device("allow")
+
+
+def _operands(inputs: dict[str, Any], batch_rank: int) -> Arrays:
+    keep_float64 = "random_val" in inputs
+    operands = {}
+    for name, value in inputs.items():
+        array = _cast(name, value, keep_float64)
+        rank = batch_rank + (INPUTS[name].width != 1)
+        operands[name] = jax.lax.broadcast_to_rank(array, max(rank, array.ndim))
+    return operands
+
+
+def _cast(name: str, value: Any, keep_float64: bool) -> jax.Array:
+    if name == "key":
+        return _noise.threefry_words(value)
+    array, dtype = jnp.asarray(value), INPUTS[name].dtype
+    if dtype is None:
+        narrows = array.dtype == jnp.float64 and not keep_float64
+        return array.astype(jnp.float32) if narrows else array
+    if dtype == jnp.int32 and jnp.iinfo(array.dtype).max > INT32_MAX:
+        # A wider integer saturates, so that it cannot wrap into range.
+        array = jnp.clip(array, max(jnp.iinfo(array.dtype).min, -1), INT32_MAX)
+    return jax.lax.stop_gradient(array.astype(dtype))

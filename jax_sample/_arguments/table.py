@@ -1,0 +1,81 @@
+"""What each named array is: its type, its width, its default and its range.
+
+`OPERANDS` and `RESULTS` are the primitive's. xla_ffi/ has the same table, and a test compares them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+
+class Range(NamedTuple):
+    words: str
+    contains: Callable[[Any], Any]  # Takes NumPy or JAX arrays, and is false for NaN.
+
+
+NOT_NEGATIVE = Range("0 or more", lambda x: x >= 0)
+UNIT_INTERVAL = Range("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+FINITE = Range("finite", lambda x: abs(x) < math.inf)
+POSITIVE = Range("finite and above 0", lambda x: (x > 0) & (x < math.inf))
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """An array with the batch's axes, each full or 1, and one more unless its width is 1."""
+
+    dtype: Any  # None keeps the float type that logits are stored in.
+    width: int | None = 1  # The number of values for each row. None is any number.
+    default: float | None = None  # Only a setting has one. It stands in when the array is absent.
+    range: Range | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """An array with the batch's shape, and one more axis unless its width is 0."""
+
+    dtype: Any
+    in_invalid_row: float
+    width: int | str = 0  # A string names the field of the request that holds it.
+
+
+OPERANDS = {
+    "logits": Input(None, width=None),
+    "bitmask": Input(jnp.int32, width=None),
+    "key": Input(jnp.uint32, width=2),
+    # A row's number in the array of noise, and that array's count of rows. See `Noise.place`.
+    "noise_place": Input(jnp.uint32, width=2),
+    "temperature": Input(jnp.float32, default=1, range=NOT_NEGATIVE),
+    "top_k": Input(jnp.int32, default=0),
+    "top_p": Input(jnp.float32, default=1, range=NOT_NEGATIVE),
+    "min_p": Input(jnp.float32, default=0, range=UNIT_INTERVAL),
+    "random_val": Input(jnp.float32, default=1, range=UNIT_INTERVAL),
+    # The token that `logprob` is about, in place of the drawn one.
+    "given_token": Input(jnp.int32),
+}
+SETTINGS = tuple(name for name, operand in OPERANDS.items() if operand.default is not None)
+
+# The operands, and the arguments that plain JAX deals with before or after the primitive.
+INPUTS = OPERANDS | {
+    "draft_logits": Input(None, width=None),
+    "draft_tokens": Input(jnp.int32, width=None),
+    "repetition": Input(jnp.float32, default=1, range=POSITIVE),
+    "presence": Input(jnp.float32, default=0, range=FINITE),
+    "frequency": Input(jnp.float32, default=0, range=FINITE),
+}
+
+RESULTS = {
+    "token": Result(jnp.int32, -1),
+    "logprob": Result(jnp.float32, math.nan),
+    "top_tokens": Result(jnp.int32, -1, width="top_n"),
+    "top_logprobs": Result(jnp.float32, math.nan, width="top_n"),
+    "num_kept": Result(jnp.int32, 0),
+    "row_max": Result(jnp.float32, math.nan),
+    # Kept are the tokens above `cut_logit`, and those equal to it up to `cut_index`.
+    "cut_logit": Result(jnp.float32, math.nan),
+    "cut_index": Result(jnp.int32, -1),
+}
+CUT_RESULTS = ("row_max", "cut_logit", "cut_index")
+TOP_RESULTS = ("top_tokens", "top_logprobs")

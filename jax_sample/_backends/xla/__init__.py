@@ -1,0 +1,1 @@
+"""The "xla" implementation: the rule in plain JAX, for any platform."""
