@@ -1,4 +1,7 @@
-"""The contract for one row, by sorting, in float64 NumPy. It shares nothing with the package."""
+"""The readable specification: the rule of docs/reference.md for one row, by sorting, in float64.
+
+It shares nothing with the package. Read `Row` from the top; the numbers are the rule's steps.
+"""
 
 import numpy as np
 
@@ -6,71 +9,74 @@ TOLERANCE = 1e-5
 FLOAT32 = np.finfo(np.float32)
 
 
-def unpack(bitmask, vocab):
-    bits = np.unpackbits(np.ascontiguousarray(bitmask, "<i4").view(np.uint8), bitorder="little")
-    return np.pad(bits, (0, vocab))[:vocab].astype(bool)
-
-
-def pack(allowed):
-    padded = np.pad(allowed, [(0, 0)] * (allowed.ndim - 1) + [(0, -allowed.shape[-1] % 32)])
-    return np.packbits(padded, axis=-1, bitorder="little").view("<i4")
-
-
-def log_softmax(z):
-    return z - np.log(np.exp(z).sum())
-
-
 class Row:
     def __init__(
-        self, logits, temperature=1, top_k=0, top_p=1, min_p=0, bitmask=None,
-        temperature_last=False, wide=False,
-    ):  # fmt: skip
+        self,
+        logits,
+        temperature=1,
+        top_k=0,
+        top_p=1,
+        min_p=0,
+        bitmask=None,
+        temperature_last=False,
+        wide=False,
+    ):
+        """Logits and settings count as their float32 conversions, unless the logits are `wide`."""
         with np.errstate(over="ignore"):
-            self.logits = (
-                np.asarray(logits).astype(np.float64 if wide else np.float32).astype(np.float64)
-            )
+            self.logits = np.asarray(logits).astype(np.float64 if wide else np.float32)
+        self.logits = self.logits.astype(np.float64)
+        temperature, self.top_p, self.min_p = np.float32([temperature, top_p, min_p]).tolist()
+
+        # 1. Tokens that the bitmask forbids become -inf.
         if bitmask is not None:
             self.logits[~unpack(bitmask, len(self.logits))] = -np.inf
-        temperature, self.top_p, self.min_p = (
-            float(np.float32(x)) for x in (temperature, top_p, min_p)
-        )
+
+        # A NaN fails each of these comparisons.
         in_range = temperature >= 0 and self.top_p >= 0 and 0 <= self.min_p <= 1
         self.valid = bool(in_range and self.logits.max() > -np.inf)
-        if not self.valid:
-            return
+
+        # 2. Tokens rank by logit, and then by lower index.
         self.order = np.argsort(-self.logits, kind="stable")
-        self.top_k = (
-            1 if temperature < FLOAT32.tiny else int(top_k) if top_k > 0 else len(self.logits)
-        )
-        self.temperature = temperature if temperature >= FLOAT32.tiny else 1
-        self.ranked_z = self.z(1 if temperature_last else self.temperature)[self.order]
+
+        # Temperature 0 keeps the first token alone, and weighs at temperature 1.
+        if temperature < FLOAT32.tiny:
+            temperature, top_k = 1, 1
+        self.top_k = int(top_k) if top_k > 0 else len(self.logits)
+        self.temperature = temperature
+        self.filter_temperature = 1 if temperature_last else temperature
 
     def z(self, temperature):
-        top = self.logits.max()
+        """3. The logarithm of each token's weight. The first token's weight is 1."""
+        row_max = self.logits.max()
         with np.errstate(all="ignore"):
-            z = np.maximum((self.logits - top) / temperature, FLOAT32.min)
-        z[(self.logits == -np.inf) | (top == np.inf)] = -np.inf
-        z[self.logits == top] = 0
+            z = np.maximum((self.logits - row_max) / temperature, FLOAT32.min)
+        z[(self.logits == -np.inf) | (row_max == np.inf)] = -np.inf
+        z[self.logits == row_max] = 0
         return z
 
     def num_kept(self, slack=0):
-        z = self.ranked_z[: self.top_k]
+        """The length of the kept prefix of `order`, with the thresholds loosened by `slack`."""
+        # 4. top-k keeps the first k tokens.
+        z = self.z(self.filter_temperature)[self.order[: self.top_k]]
         kept, weights = z > -np.inf, np.exp(z)
+
+        # 5. top-p keeps a token if the weight before it is under p times the weight of all these.
         if self.top_p < 1:
-            exact = np.isin(weights, (0, 1)).all() and (z[weights == 1] == 0).all()
-            exact &= float(np.float32(self.top_p * weights.sum())) == self.top_p * weights.sum()
-            kept &= (
-                np.cumsum(weights) - weights
-                < (self.top_p + (0 if exact else slack)) * weights.sum()
-            )
+            share = self.top_p + (0 if is_exact_in_float32(z, self.top_p) else slack)
+            kept &= np.cumsum(weights) - weights < share * weights.sum()
+
+        # 6. min-p keeps a token whose weight is at least min_p.
         if self.min_p > 0:
             kept &= (z >= np.log(self.min_p) - slack) | (z == 0)
+
+        # 7. The first token is always kept.
         return max(kept.sum(), 1)
 
     def allows_keeping(self, count):
         return self.num_kept(-TOLERANCE) <= count <= self.num_kept(TOLERANCE)
 
     def filtered(self, count=None):
+        """`filter_logits`. 8. The token is the argmax of this plus Gumbel noise."""
         z = self.z(self.temperature)
         z[self.order[count or self.num_kept() :]] = -np.inf
         return z
@@ -84,10 +90,11 @@ class Row:
         """The tokens that InfiniCore's rule gives, within the tolerance."""
         if random_val == 0 or self.top_p == 0:
             return self.order[:1]
-        running = np.cumsum(np.exp(self.ranked_z[self.ranked_z > -np.inf]))
+        z = self.z(self.temperature)[self.order]
+        running = np.cumsum(np.exp(z[z > -np.inf]))
         kept = running[: self.top_k]
-        bar = float(random_val) * min(self.top_p * running[-1], kept[-1])
-        first, last = np.searchsorted(kept, bar + np.array([-1, 1]) * TOLERANCE * kept[-1])
+        threshold = float(random_val) * min(self.top_p * running[-1], kept[-1])
+        first, last = np.searchsorted(kept, threshold + np.array([-1, 1]) * TOLERANCE * kept[-1])
         return self.order[first : min(last + 1, len(kept))]
 
 
@@ -101,3 +108,24 @@ def rows(logits, wide=False, **filters):
         Row(row, wide=wide, **{name: of_row(name, value, at) for name, value in filters.items()})
         for at, row in enumerate(logits)
     ]
+
+
+def is_exact_in_float32(z, top_p):
+    """Whether all weights are 0 or 1 and top-p's threshold is not rounded, so no slack is due."""
+    weights = np.exp(z)
+    threshold = top_p * weights.sum()
+    return ((z == 0) | (weights == 0)).all() and float(np.float32(threshold)) == threshold
+
+
+def log_softmax(z):
+    return z - np.log(np.exp(z).sum())
+
+
+def unpack(bitmask, vocab):
+    bits = np.unpackbits(np.ascontiguousarray(bitmask, "<i4").view(np.uint8), bitorder="little")
+    return np.pad(bits, (0, vocab))[:vocab].astype(bool)
+
+
+def pack(allowed):
+    padded = np.pad(allowed, [(0, 0)] * (allowed.ndim - 1) + [(0, -allowed.shape[-1] % 32)])
+    return np.packbits(padded, axis=-1, bitorder="little").view("<i4")

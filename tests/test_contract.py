@@ -1,5 +1,7 @@
 """Every result against the float64 oracle and `jax.random.categorical`."""
 
+import itertools
+
 import hypothesis
 import hypothesis.extra.numpy
 import hypothesis.strategies as st
@@ -14,46 +16,72 @@ from support import DTYPES, KINDS, MODELS, MODES, assert_same, categorical, key,
 from jax_sample import filter_logits, sample
 
 
-def check_mixed_batch(seed, count, vocab, dtype, implementation, variant):
+def check_mixed_batch(
+    seed,
+    count,
+    vocab,
+    dtype,
+    implementation,
+    *,
+    kind,
+    masked=False,
+    key_for_each_row=False,
+    temperature_last=False,
+    mode="low",
+):
     rng = np.random.default_rng(seed)
     logits = support.hard_rows(rng, count, vocab, dtype)
     filters = support.mixed_filters(rng, count, vocab)
     filters["temperature"][0], filters["top_p"][1], filters["min_p"][2] = -1, np.nan, 1.5
-    if variant % 2:
+    if masked:
         filters["bitmask"] = support.random_bitmask(rng, count, vocab)
-    filters["temperature_last"] = variant % 4 == 2
-    words = keys(seed, count) if variant % 3 == 1 else key(seed)
-    mode = "high" if variant % 4 == 1 else "low"
-    support.check_everything(logits, filters, implementation, words, mode, KINDS[variant % 3])
+    filters["temperature_last"] = temperature_last
+    words = keys(seed, count) if key_for_each_row else key(seed)
+    support.check_everything(logits, filters, implementation, words, mode, kind)
     filters = {name: filters[name] for name in ("temperature", "top_k", "top_p")}
     random_val = np.where(rng.random(count) < 0.2, rng.integers(2, size=count), rng.random(count))
     support.check_random_sample(logits, np.float32(random_val), filters, implementation)
 
 
+VARIANTS = {
+    "plain": {},
+    "masked-high-noise": {"masked": True, "mode": "high"},
+    "temperature-last": {"temperature_last": True},
+    "masked": {"masked": True},
+}
+REPORTS = {
+    "raw": {"kind": "raw"},
+    "tempered-own-keys": {"kind": "tempered", "key_for_each_row": True},
+    "filtered": {"kind": "filtered"},
+}
+
+
 @pytest.mark.parametrize(
-    ("variant", "vocab", "dtype"),
+    ("seed", "vocab", "dtype", "variant", "report"),
     [
-        (0, 1, jnp.float32),
-        (1, 7, jnp.bfloat16),
-        (2, 33, jnp.float16),
-        (3, 1000, jnp.float32),
-        (4, 5003, jnp.bfloat16),
-        (5, 5003, jnp.float16),
-        (6, 20011, jnp.float32),
+        (0, 1, jnp.float32, "plain", "raw"),
+        (1, 7, jnp.bfloat16, "masked-high-noise", "tempered-own-keys"),
+        (2, 33, jnp.float16, "temperature-last", "filtered"),
+        (3, 1000, jnp.float32, "masked", "raw"),
+        (4, 5003, jnp.bfloat16, "plain", "tempered-own-keys"),
+        (5, 5003, jnp.float16, "masked-high-noise", "filtered"),
+        (6, 20011, jnp.float32, "temperature-last", "raw"),
     ],
 )
-def test_hard_rows_under_mixed_settings(route, variant, vocab, dtype):
-    check_mixed_batch(variant, 400 if vocab < 2000 else 150, vocab, dtype, route, variant)
+def test_hard_rows_under_mixed_settings(route, seed, vocab, dtype, variant, report):
+    count = 400 if vocab < 2000 else 150
+    check_mixed_batch(seed, count, vocab, dtype, route, **VARIANTS[variant], **REPORTS[report])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", range(12))
+@pytest.mark.parametrize("report", REPORTS)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("count", "vocab"), [(5000, 37), (3000, 701), (500, 6007), (40, 70001)])
-def test_sweep(native, count, vocab, variant):
-    """102,480 rows for each native implementation."""
-    check_mixed_batch(
-        vocab + variant, count, vocab + variant, DTYPES[variant // 4], native, variant
-    )
+def test_sweep(native, count, vocab, variant, report):
+    """102,480 rows for each native implementation. Each case has a row length of its own."""
+    case = list(itertools.product(VARIANTS, REPORTS)).index((variant, report))
+    vocab, dtype = vocab + case, DTYPES[case // len(VARIANTS)]
+    check_mixed_batch(vocab, count, vocab, dtype, native, **VARIANTS[variant], **REPORTS[report])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
