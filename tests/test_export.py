@@ -1,6 +1,7 @@
-"""`jax.export`, and the stored programs that every later release must still run.
+"""`jax.export`, and the stored programs, which must run for as long as JAX loads them.
 
 `python tests/test_export.py` stores those that are missing. Never rewrite one.
+test_stored_calls.py goes on checking their custom calls after that.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ import pytest
 import support
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from packaging.version import Version
 from support import assert_same, normal
 
 import jax_sample
@@ -24,6 +26,7 @@ from jax_sample._backends.ffi import modules
 
 STORED = Path(__file__).parent / "exported"
 STORED_TILES = STORED / "jax_sample_fused_v1_tiles"
+NEWEST_JAX_SEEN_TO_LOAD_THEM = Version("0.12.2")
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
 BITMASK = np.full(10, -5, np.int32)
 needs_cuda_module = pytest.mark.skipif(not modules.BUILT["cuda"], reason="no CUDA module")
@@ -64,6 +67,20 @@ def export(function, platforms, rows="rows", vocab=301):
     )
 
 
+def load(path):
+    """Skips the test if JAX, which promises to load a program for six months, no longer does."""
+    try:
+        exported = jax.export.deserialize(bytearray(path.read_bytes()))
+        exported.mlir_module()
+        version = exported.calling_convention_version
+        assert version >= jax.export.minimum_supported_calling_convention_version
+    except Exception as error:  # JAX's, flatbuffers' and MLIR's errors share no narrower type.
+        if Version(jax.__version__) <= NEWEST_JAX_SEEN_TO_LOAD_THEM:
+            raise
+        pytest.skip(f"jax {jax.__version__} does not load {path.name}: {error}")
+    return exported
+
+
 def check_every_function(exported, rows):
     words, logits = np.uint32([1, 2]), normal(rows, 301)
     got = jax.device_get(exported.call(words, logits))
@@ -74,13 +91,13 @@ def check_every_function(exported, rows):
 
 
 def test_a_stored_program_still_runs(native):
-    exported = jax.export.deserialize(bytearray((STORED / modules.TARGETS[native]).read_bytes()))
+    exported = load(STORED / modules.TARGETS[native])
     for rows in (1, 5):
         check_every_function(exported, rows)
 
 
 def test_a_stored_program_with_tiles_still_runs():
-    exported = jax.export.deserialize(bytearray(STORED_TILES.read_bytes()))
+    exported = load(STORED_TILES)
     assert f"?x{modules.cpu.tile_workspace_size(1, 5120)}xui8" in exported.mlir_module()
     for rows in (1, 300):
         given = np.uint32([1, 2]), normal(rows, 5120)
@@ -89,10 +106,7 @@ def test_a_stored_program_with_tiles_still_runs():
 
 def test_every_target_has_a_stored_program():
     for target in modules.TARGETS.values():
-        assert (
-            f"@{target}"
-            in jax.export.deserialize(bytearray((STORED / target).read_bytes())).mlir_module()
-        )
+        assert f"@{target}" in load(STORED / target).mlir_module()
 
 
 @needs_cuda_module

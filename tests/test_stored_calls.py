@@ -1,0 +1,121 @@
+"""The custom calls of the stored programs, replayed without `jax.export`.
+
+JAX loads an exported program for only six months. What is ours to keep is each target's calling
+convention, so every call of a stored program is also kept as JSON, with the results that it gave.
+`python tests/test_stored_calls.py` records those that are missing. Never rewrite one.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import support
+
+import jax_sample  # noqa: F401  Registers the targets.
+
+STORED = Path(__file__).parent / "exported"
+PROGRAMS = sorted(path for path in STORED.iterdir() if not path.suffix)
+ROWS = 3
+DTYPES = {"f32": "float32", "i32": "int32", "i64": "int64", "ui8": "uint8", "ui32": "uint32"}
+
+# An operand repeats its values until it has its shape.
+VALUES = {
+    "logits": 6 * np.sin(np.arange(20_011.0) ** 2),
+    "bitmask": [-5],
+    "key": [1, 2],
+    "temperature": [0.8],
+    "top_k": [40],
+    "top_p": [0.9],
+    "min_p": [0.01],
+    "random_val": [0.7],
+    "given_token": [113, 2, 33, 71, 12],
+}
+
+
+def calls_path(program):
+    return program.with_suffix(".calls.jsonl")
+
+
+def replay(call):
+    """The call's results by name, as lists."""
+    attributes = {
+        name: np.dtype(x[0]).type(x[1]) if isinstance(x, list) else x
+        for name, x in call["attributes"].items()
+    }
+    values = VALUES | ({"temperature": [0]} if attributes["all_greedy"] else {})
+    operands = {
+        name: np.resize(np.array(values[name], dtype), shape)
+        for name, (dtype, shape) in call["operands"].items()
+    }
+    types = [jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in call["results"].values()]
+    names = {side: " ".join(call[side]) for side in ("operands", "results")}
+    arrays = jax.ffi.ffi_call(call["target"], types)(*operands.values(), **names, **attributes)
+    results = dict(zip(call["results"], map(np.array, arrays), strict=True))
+    results.pop("workspace", None)
+    if "cut_logit" in results:
+        # Any cut between the same two tokens will do.
+        logits, cut = operands["logits"], results.pop("cut_logit")[..., None]
+        early = np.arange(logits.shape[-1]) <= results.pop("cut_index")[..., None]
+        results["above_cut"] = ((logits > cut) | ((logits == cut) & early)).sum(-1)
+    return {name: x.tolist() for name, x in results.items()}
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.name)
+def test_recorded_calls_give_the_same_results(program):
+    calls = [json.loads(line) for line in calls_path(program).read_text().splitlines()]
+    assert calls
+    if "cub" in program.name and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    for call in calls:
+        got = replay(call)
+        assert got.keys() == call["expected"].keys()
+        for name, expected in call["expected"].items():
+            support.assert_close(got[name], expected, err_msg=f"{name} of {call}")
+
+
+def parse_attribute(text):
+    if number := re.fullmatch(r"(\S+) : (\w+)", text):
+        return [DTYPES[number[2]], json.loads(number[1])]
+    return json.loads(text)
+
+
+def parse_types(names, text):
+    """Operands past the named ones hold the results' symbolic shapes, which XLA never sees."""
+    types = [x.replace("?", str(ROWS)).split("x") for x in re.findall(r"tensor<(.*?)>", text)]
+    return {
+        name: [DTYPES[dtype], [*map(int, shape)]]
+        for name, (*shape, dtype) in zip(names.split(), types, strict=False)
+    }
+
+
+def parse_calls(module):
+    pattern = r"@(jax_sample_\w+)\(.*backend_config = \{(.*?)\}.* : (\(.*\)) -> (.*)"
+    for target, config, operands, results in re.findall(pattern, module):
+        attributes = {n: parse_attribute(x) for n, x in re.findall(r"(\w+) = ([^,]+)", config)}
+        yield {
+            "target": target,
+            "operands": parse_types(attributes.pop("operands"), operands),
+            "results": parse_types(attributes.pop("results"), results),
+            "attributes": attributes,
+        }
+
+
+def record(program):
+    """The CPU's handler gives the expected results for every target."""
+    module = jax.export.deserialize(bytearray(program.read_bytes())).mlir_module()
+    lines = dict.fromkeys(
+        json.dumps(
+            call | {"expected": replay(call | {"target": call["target"].replace("cub", "fused")})}
+        )
+        for call in parse_calls(module)
+    )
+    calls_path(program).write_text("".join(f"{line}\n" for line in lines))
+
+
+if __name__ == "__main__":
+    for program in PROGRAMS:
+        if not calls_path(program).exists():
+            record(program)
