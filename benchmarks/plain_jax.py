@@ -1,6 +1,7 @@
-"""The fastest ways that we know to sample in plain JAX."""
+"""The fastest ways that we know to sample and score in plain JAX."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 Sampler = Callable[[jax.Array, jax.Array], jax.Array]
+HAS_UNSTABLE_TOP_K = "is_stable" in inspect.signature(jax.lax.top_k).parameters
 
 
 def _nucleus(ranked: jax.Array, top_p: float) -> jax.Array:
@@ -15,27 +17,32 @@ def _nucleus(ranked: jax.Array, top_p: float) -> jax.Array:
     return probabilities.cumsum(-1) - probabilities < top_p
 
 
-def _first(logits: jax.Array, top_k: int, top_p: float, temperature: float) -> tuple[Any, Any]:
-    ranked, tokens = jax.lax.top_k(logits, top_k)
+def _first(
+    logits: jax.Array, top_k: int, top_p: float = 1, temperature: float = 1, **options: bool
+) -> tuple[Any, Any]:
+    ranked, tokens = jax.lax.top_k(logits, top_k, **options)
     z = ranked.astype(jnp.float32) / temperature
     return jnp.where(_nucleus(z, top_p), z, -jnp.inf) if top_p < 1 else z, tokens
 
 
-def by_top_k(
-    key: jax.Array, logits: jax.Array, top_k: int, top_p: float = 1, temperature: float = 1
-) -> jax.Array:
-    z, tokens = _first(logits, top_k, top_p, temperature)
+def by_top_k(key: jax.Array, logits: jax.Array, **settings: Any) -> jax.Array:
+    z, tokens = _first(logits, **settings)
     return jnp.take_along_axis(tokens, jax.random.categorical(key, z)[..., None], -1)[..., 0]
 
 
-def by_sort(key: jax.Array, logits: jax.Array, top_p: float) -> jax.Array:
+def by_unstable_top_k(key: jax.Array, logits: jax.Array, **settings: Any) -> jax.Array:
+    """Leaves the order of ties open, which lets a GPU select without a sort."""
+    return by_top_k(key, logits, **settings, is_stable=False)
+
+
+def by_sort(logits: jax.Array, top_p: float) -> jax.Array:
     ranked = jnp.sort(logits, descending=True, stable=False).astype(jnp.float32)
     least = jnp.where(_nucleus(ranked, top_p), ranked, jnp.inf).min(-1, keepdims=True)
     logits = logits.astype(jnp.float32)
-    return jax.random.categorical(key, jnp.where(logits >= least, logits, -jnp.inf))
+    return jnp.where(logits >= least, logits, -jnp.inf)
 
 
-def by_bisection(key: jax.Array, logits: jax.Array, top_p: float) -> jax.Array:
+def by_bisection(logits: jax.Array, top_p: float) -> jax.Array:
     logits = logits.astype(jnp.float32)
     probabilities = jax.nn.softmax(logits)
 
@@ -48,28 +55,82 @@ def by_bisection(key: jax.Array, logits: jax.Array, top_p: float) -> jax.Array:
     bounds = logits.min(-1, keepdims=True), logits.max(-1, keepdims=True)
     # A GPU pays for every turn of a loop, and a CPU for every line that it compiles.
     least, _ = jax.lax.fori_loop(0, 30, halve, bounds, unroll=jax.default_backend() != "cpu")
-    return jax.random.categorical(key, jnp.where(logits >= least, logits, -jnp.inf))
+    return jnp.where(logits >= least, logits, -jnp.inf)
 
 
-def by_mask(key: jax.Array, logits: jax.Array, min_p: float) -> jax.Array:
+def by_mask(logits: jax.Array, min_p: float) -> jax.Array:
     logits = logits.astype(jnp.float32)
     least = logits.max(-1, keepdims=True) + jnp.log(min_p)
-    return jax.random.categorical(key, jnp.where(logits >= least, logits, -jnp.inf))
+    return jnp.where(logits >= least, logits, -jnp.inf)
 
 
-def unfiltered(key: jax.Array, logits: jax.Array) -> jax.Array:
-    return jax.random.categorical(key, logits.astype(jnp.float32))
+def unfiltered(logits: jax.Array) -> jax.Array:
+    return logits.astype(jnp.float32)
 
 
-def routes(settings: dict[str, Any]) -> dict[str, Sampler]:
+def by_running_sum(key: jax.Array, logits: jax.Array) -> jax.Array:
+    """One random number a row, as in `jax.random.choice`."""
+    logits = logits.astype(jnp.float32)
+    running = jnp.exp(logits - logits.max(-1, keepdims=True)).cumsum(-1)
+    point = jax.random.uniform(key, (*logits.shape[:-1], 1)) * running[..., -1:]
+    return (running <= point).sum(-1)
+
+
+def _filters(settings: dict[str, Any]) -> dict[str, Callable[[jax.Array], jax.Array]]:
+    """The ways to get float32 logits that are -inf where a token is dropped."""
     functions: list[Any] = [unfiltered]
-    if "top_k" in settings:
-        functions = [by_top_k]
-    elif "top_p" in settings:
+    if "top_p" in settings:
         functions = [by_sort, by_bisection]
     elif "min_p" in settings:
         functions = [by_mask]
     return {f.__name__: functools.partial(f, **settings) for f in functions}
+
+
+def routes(settings: dict[str, Any]) -> dict[str, Sampler]:
+    if "top_k" in settings:
+        functions = [by_top_k, by_unstable_top_k] if HAS_UNSTABLE_TOP_K else [by_top_k]
+        return {f.__name__: functools.partial(f, **settings) for f in functions}
+    found = {
+        name: lambda key, logits, keep=keep: jax.random.categorical(key, keep(logits))
+        for name, keep in _filters(settings).items()
+    }
+    return found if settings else found | {"by_running_sum": by_running_sum}
+
+
+def rollout_routes(settings: dict[str, Any]) -> dict[str, Callable[[jax.Array, jax.Array], Any]]:
+    """Each gives a token and its log-probability among those that are kept."""
+
+    def rollout(keep: Any, draw: Sampler, key: jax.Array, logits: jax.Array) -> Any:
+        kept = keep(logits)
+        tokens = draw(key, kept)
+        # Picking from the logits as they came saves a float32 copy of them.
+        return tokens, _pick(logits, tokens) - jax.nn.logsumexp(kept, -1)
+
+    ways = {name: (keep, jax.random.categorical) for name, keep in _filters(settings).items()}
+    if not settings:
+        ways["by_running_sum"] = unfiltered, by_running_sum
+    return {name: functools.partial(rollout, *way) for name, way in ways.items()}
+
+
+def _pick(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0].astype(jnp.float32)
+
+
+def score(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The log-probability and the entropy, from two reads."""
+    row_max = jax.lax.stop_gradient(logits.max(-1)).astype(jnp.float32)
+    z = logits.astype(jnp.float32) - row_max[..., None]
+    weights = jnp.exp(z)
+    total = weights.sum(-1)
+    log_total = jnp.log(total)
+    return _pick(logits, tokens) - row_max - log_total, log_total - (weights * z).sum(-1) / total
+
+
+def score_in_slices(hidden: jax.Array, head: jax.Array, tokens: jax.Array) -> Any:
+    """Keeps an eighth of the logits at a time, and computes them again for the gradient."""
+    one_slice = jax.checkpoint(lambda given: score(given[0] @ head, given[1]))
+    slices = hidden.reshape(8, -1, hidden.shape[-1]), tokens.reshape(8, -1)
+    return jax.tree.map(jnp.ravel, jax.lax.map(one_slice, slices))
 
 
 def verify_draft(

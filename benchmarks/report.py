@@ -1,110 +1,139 @@
-"""Turns the JSON of a run into Markdown tables and a plot: `python report.py results.json`."""
+"""Turns the JSON of runs into Markdown tables and a plot, or fills a page's tables from it.
 
-import json
-import statistics
+A page asks for a table with a pair of lines, `<!-- table gpu.grid -->` and `<!-- end -->`. The
+names are the headings of the report. What stands between the two lines is replaced.
+"""
+
+import argparse
+import re
 import sys
-from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-from workloads import MODES
+import results
+import tables
+from results import Record, Results
+from selection import GROUPS, LABELS
 
-PEERS = ("flashinfer", "vllm", "jax")
-# (model, dtype, rows) -> mode -> who -> microseconds by the fastest route
-Times = dict[tuple[str, str, int], dict[str, dict[str, float]]]
-
-
-def fastest_routes(records: list[dict[str, Any]]) -> Times:
-    times: Times = defaultdict(lambda: defaultdict(dict))
-    for record in records:
-        if "microseconds" in record:
-            cell = times[record["model"], record["dtype"], record["rows"]][record["mode"]]
-            who = record["by"].split("/")[0]
-            cell[who] = min(record["microseconds"], cell.get(who, float("inf")))
-    return times
+MARKED = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
+# These suites vary a call of the grid, so their tables repeat its time.
+BESIDE_THE_GRID = ("no_clusters", "per_row", "serving")
 
 
-def figure(value: Any) -> str:
-    return f"{value:.{0 if value >= 100 else 1}f}" if isinstance(value, float) else str(value)
+def is_our_failure(record: Record) -> bool:
+    return "error" in record and tables.contender(record) not in GROUPS["peers"]
 
 
-def table(header: list[str], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(figure, line)) + " |" for line in lines)
+def suite_tables(suite: str, run: Results) -> dict[str, str | None]:
+    if not (records := [x for x in run["suites"][suite] if "error" not in x]):
+        return {}
+    if suite in ("decoding", "eager"):
+        return {suite: tables.as_recorded(records)}
+    if suite in ("scoring", "head"):
+        return {suite: tables.with_scratch(records)}
+    if suite in BESIDE_THE_GRID:
+        cells = {(tables.shape_of(x), x["mode"]) for x in records}
+        ours = [x for x in run["suites"].get("grid", []) if x["by"] == "fused"]
+        records += [x for x in ours if (tables.shape_of(x), x["mode"]) in cells]
+    times = tables.fastest_routes(records)
+    if suite == "grid":
+        return {
+            suite: tables.by_mode(times),
+            "leads": tables.leads(times),
+            "losses": tables.losses(times),
+        }
+    layouts = {"rollouts": tables.by_contender, "cliffs": tables.by_mode_in_groups}
+    return {suite: layouts.get(suite, tables.by_mode)(times)}
 
 
-def times_table(times: Times) -> str:
-    modes = list(dict.fromkeys(mode for cells in times.values() for mode in cells))
-    who = {
-        m: list(dict.fromkeys(by for cells in times.values() for by in cells.get(m, ())))
-        for m in modes
-    }
-    rows = [
-        [
-            *shape,
-            *(" / ".join(figure(cells.get(m, {}).get(by, "-")) for by in who[m]) for m in modes),
-        ]
-        for shape, cells in times.items()
-    ]
-    return table(["Model", "Type", "Rows", *(f"{m}: {' / '.join(who[m])}" for m in modes)], rows)
+def all_tables(runs: dict[str, Results]) -> dict[str, str]:
+    found = {}
+    for platform, run in runs.items():
+        found[f"{platform}.setup"] = f"{run['device']}, with jax {run['jax']}."
+        for suite in run["suites"]:
+            found |= {f"{platform}.{n}": x for n, x in suite_tables(suite, run).items() if x}
+    return found
 
 
-def leads_table(times: Times) -> str:
-    rows = []
-    for modes in [*([mode] for mode in MODES), list(MODES)[:-1]]:
-        cells = [shape[mode] for shape in times.values() for mode in modes]
-        leads = [
-            min(cell[peer] for peer in PEERS if peer in cell) / cell["fused"] for cell in cells
-        ]
-        summary = statistics.geometric_mean(leads), min(leads), max(leads)
-        ahead = f"{sum(lead > 1 for lead in leads)} of {len(leads)}"
-        rows.append([", ".join(modes), *(f"{lead:.2f}" for lead in summary), ahead])
-    return table(
-        ["Lead over the fastest peer", "Geometric mean", "Least", "Most", "Cells ahead"], rows
-    )
+def doubts(run: Results) -> list[str]:
+    """Jobs that failed, and times that are too good to be true."""
+    found = []
+    for suite, records in run["suites"].items():
+        times = tables.fastest_routes(x for x in records if "model" in x)
+        failures: dict[tuple[str, str], list[str]] = {}
+        for record in records:
+            job = ", ".join(str(record[label]) for label in LABELS if label in record)
+            if "error" in record:
+                cause = record["error"].partition("\n")[0]
+                failures.setdefault((record["by"], cause), []).append(job)
+            # On a CPU the floor is only XLA's own read, which others can beat.
+            elif "model" in record and run["device"] != "cpu":
+                floor = tables.floor_of(times[tables.shape_of(record)])
+                if floor and record["microseconds"] < 0.9 * floor:
+                    found.append(f"{suite}: {job} is under the floor. Was work dropped?")
+        for (_, cause), jobs in failures.items():
+            others = f" and {len(jobs) - 1} more" if jobs[1:] else ""
+            found.append(f"{suite}: {jobs[0]}{others} failed. {cause}")
+    return found
 
 
-def plot(times: Times, title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    panels = list(dict.fromkeys(shape[:2] for shape in times if shape[1] == next(iter(times))[1]))
-    canvas = Figure(figsize=(13, 2.9 * len(panels)), layout="constrained")
-    axes = canvas.subplots(len(panels), len(MODES), sharex=True, sharey="row", squeeze=False)
-    for panel, line in zip(panels, axes, strict=True):
-        shapes = {shape[2]: cells for shape, cells in times.items() if shape[:2] == panel}
-        line[0].set_ylabel(f"{', '.join(panel)}\nmicroseconds a call")
-        for mode, axis in zip(MODES, line, strict=True):
-            for by in next(iter(shapes.values()))[mode]:
-                series = [cells[mode].get(by) for cells in shapes.values()]
-                axis.loglog(
-                    list(shapes), series, "o-", label=by, linewidth=3 if by == "fused" else 1
-                )
-            floor = [cells["read"]["floor"] for cells in shapes.values()]
-            axis.loglog(list(shapes), floor, "k:", label="one read")
-            axis.set_xticks(list(shapes), map(str, shapes))
-            axis.set(title=mode, xlabel="rows" if panel == panels[-1] else None)
-    canvas.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    canvas.suptitle(title)
-    canvas.savefig(path, dpi=90)
+def markdown(runs: dict[str, Results]) -> str:
+    sections = [f"## {name}\n\n{text}\n" for name, text in all_tables(runs).items()]
+    if lines := [f"- {line}\n" for run in runs.values() for line in doubts(run)]:
+        sections.append("## Doubts\n\n" + "".join(lines))
+    return "\n".join(sections)
 
 
-def write(path: Path) -> str:
-    results = json.loads(path.read_text())
-    sections = [f"# {results['device']}, jax {results['jax']}"]
-    for suite, records in results["suites"].items():
-        sections.append(f"## {suite}")
-        if "model" not in records[0]:
-            sections.append(table(list(records[0]), [list(record.values()) for record in records]))
-            continue
-        times = fastest_routes(records)
-        sections += ["Microseconds a call.", times_table(times)]
-        if suite == "grid":
-            sections.append(leads_table(times))
-            plot(times, results["device"], path.with_suffix(".png"))
-    text = "\n\n".join(sections) + "\n"
-    path.with_suffix(".md").write_text(text)
+def save_plot(runs: dict[str, Results], path: Path) -> None:
+    """Plots the grid: the GPU's, if there are two."""
+    import plot
+
+    run = runs.get("gpu") or runs["cpu"]
+    if times := tables.fastest_routes(run["suites"].get("grid", [])):
+        plot.save(times, run["device"], path)
+
+
+def write(*paths: Path) -> str:
+    """Writes the report and the plot beside the last file."""
+    runs = results.merge(paths)
+    paths[-1].with_suffix(".md").write_text(text := markdown(runs))
+    save_plot(runs, paths[-1].with_suffix(".png"))
     return text
 
 
+def fill(page: Path, runs: dict[str, Results]) -> None:
+    found, text = all_tables(runs), page.read_text()
+    page.write_text(
+        MARKED.sub(lambda m: f"{m[1]}\n{found[m[2]]}\n\n{m[3]}" if m[2] in found else m[0], text)
+    )
+    asked = {match[2] for match in MARKED.finditer(text)}
+    outcomes = {
+        "Filled": asked & found.keys(),
+        "Not in these results, and left as they were": asked - found.keys(),
+        "Not asked for by the page": found.keys() - asked,
+    }
+    for outcome, names in outcomes.items():
+        print(f"{outcome}: {', '.join(sorted(names)) or 'none'}")
+    for run in runs.values():
+        print(*doubts(run), sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path, help="later files override earlier ones")
+    parser.add_argument("--page", type=Path, help="a Markdown file whose tables to fill")
+    parser.add_argument("--plot", type=Path, help="where to save the plot of the grid")
+    options = parser.parse_args()
+    try:
+        runs = results.merge(options.results)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    if options.page:
+        fill(options.page, runs)
+    else:
+        print(markdown(runs))
+    if options.plot:
+        save_plot(runs, options.plot)
+
+
 if __name__ == "__main__":
-    print(write(Path(sys.argv[1])))
+    main()

@@ -1,63 +1,21 @@
-"""What is timed. Each suite yields jobs."""
+"""The suites of decoding and serving. Each yields jobs."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import floor
 import jax
 import jax.numpy as jnp
 import numpy as np
 import plain_jax
 import workloads
+from cell import Cell, Models, cells
 from timing import Job
 from workloads import GPU_DTYPES, GPU_ROWS, MODES
 
 import jax_sample
 from jax_sample import _request
-
-Models = dict[str, np.ndarray]
-
-
-class Cell:
-    """One shape of input, on the device."""
-
-    def __init__(self, model: str, real: np.ndarray, dtype: str, rows: int) -> None:
-        self.labels = {"model": model, "dtype": dtype, "rows": rows}
-        self.rows, self.vocab = rows, real.shape[1]
-        on_device = jax.device_put(real.astype(jnp.dtype(dtype)))
-        self.inputs = [_take(on_device, chosen) for chosen in workloads.rotation(len(real), rows)]
-
-    def job(self, mode: str, by: str, function: Callable[..., Any], slow: bool = False) -> Job:
-        labels = self.labels | {"mode": mode, "by": by}
-        if jax.default_backend() != "gpu":
-            return Job(labels, function, self.inputs, calls=16 if by in ("fused", "floor") else 2)
-        if slow or self.rows > 128:
-            return Job(labels, function, self.inputs, calls=8, repeats=8 if self.rows <= 16 else 2)
-        return Job(labels, function, self.inputs, calls=32, repeats=8)
-
-    def ours(self, mode: str, settings: dict[str, Any], by: str = "fused") -> Job:
-        draw = functools.partial(jax_sample.sample, **settings, implementation=by)
-        return self.job(mode, by, draw, slow=by != "fused")
-
-    def ours_and_jax(self, mode: str, settings: dict[str, Any]) -> Iterator[Job]:
-        yield self.ours(mode, settings)
-        for name, route in plain_jax.routes(settings).items():
-            yield self.job(mode, f"jax/{name}", route, slow=name not in ("by_mask", "unfiltered"))
-
-    def floors(self) -> Iterator[Job]:
-        yield self.job("read", "floor", floor.read)
-        yield self.job("greedy", "jax/argmax", lambda _, logits: logits.argmax(-1))
-        yield self.ours("greedy", {"temperature": 0})
-
-
-_take = jax.jit(lambda real, chosen: real[chosen])
-
-
-def cells(models: Models, dtypes: tuple[str, ...], rows: tuple[int, ...]) -> Iterator[Cell]:
-    for model, real in models.items():
-        yield from (Cell(model, real, dtype, count) for dtype in dtypes for count in rows)
 
 
 def first_and_last(models: Models) -> Models:
@@ -71,6 +29,7 @@ def grid(models: Models) -> Iterator[Job]:
         for mode, settings in MODES.items():
             yield from cell.ours_and_jax(mode, settings)
             yield cell.ours(mode, settings, "cub" if on_gpu else "xla")
+        yield cell.job("plain", "cdf", functools.partial(jax_sample.sample, mode="cdf"))
 
 
 def no_clusters(models: Models) -> Iterator[Job]:
@@ -124,9 +83,10 @@ def cliffs(models: Models) -> Iterator[Job]:
 def serving(models: Models) -> Iterator[Job]:
     """Log-probabilities, a bitmask and speculation."""
 
-    def report(key: jax.Array, logits: jax.Array, fields: int = 5, **settings: Any) -> jax.Array:
-        result = jax_sample.sample_with_logprobs(key, logits, kind="raw", top_n=5, **settings)
-        return jax.lax.optimization_barrier(result[:fields])[0]  # so that each counts as used
+    def report(key: jax.Array, logits: jax.Array, fields: int = 5, **settings: Any) -> Any:
+        return jax_sample.sample_with_logprobs(key, logits, kind="raw", top_n=5, **settings)[
+            :fields
+        ]
 
     def masked(key: jax.Array, given: Any, **settings: Any) -> jax.Array:
         return jax_sample.sample(key, given[0], bitmask=given[1], **settings)
@@ -159,6 +119,9 @@ def _speculation(cell: Cell) -> Iterator[Job]:
         "fused": lambda key, x: jax_sample.verify_draft(key, *x, **settings).tokens,
         "jax/verify_draft": lambda key, x: plain_jax.verify_draft(key, *x, **settings),
     }
+    if plain_jax.HAS_UNSTABLE_TOP_K:
+        unstable = functools.partial(plain_jax.verify_draft, **settings, is_stable=False)
+        verifiers["jax/verify_draft_unstable"] = lambda key, x: unstable(key, *x)
     for by, verify in verifiers.items():
         job = cell.job("verify K=4", by, verify)
         yield dataclasses.replace(job, inputs=given, calls=8 if by == "fused" else 2, repeats=1)
@@ -185,9 +148,3 @@ def scaling(models: Models) -> Iterator[Job]:
     variants.append(Cell(model, models[model], "float32", 160))
     for cell in variants:
         yield from (cell.ours(mode, settings) for mode, settings in MODES.items())
-
-
-SUITES = {
-    "gpu": [grid, no_clusters, per_row, cliffs, serving, operator],
-    "cpu": [grid, cliffs, scaling],
-}

@@ -1,4 +1,4 @@
-"""Times a function of a key and logits, leaving Python and the host out."""
+"""Times a function of a key and its other operands, leaving Python and the host out."""
 
 import dataclasses
 import functools
@@ -15,9 +15,9 @@ import jax.numpy as jnp
 @dataclasses.dataclass
 class Job:
     labels: dict[str, Any]
-    function: Callable[[jax.Array, Any], jax.Array]
+    function: Callable[[jax.Array, Any], Any]  # Every array that it returns counts as read.
     inputs: Sequence[Any]  # which the calls take in turn
-    calls: int
+    calls: int  # 1 suits a call of milliseconds, and also gives the scratch that it takes.
     repeats: int = 1  # of all the calls, in a loop on the device
     key_shape: tuple[int, ...] = ()
 
@@ -26,26 +26,34 @@ class Job:
 
     def lower(self) -> jax.stages.Lowered:
         function = jax.jit(self.function)
+        if self.calls == 1:
+            once = jax.jit(lambda keys, inputs: function(keys[0], inputs[0]))
+            return once.lower(*self.arguments())
 
-        def chain(keys: list[jax.Array], inputs: list[Any], last: jax.Array) -> jax.Array:
+        def chain(keys: list[jax.Array], inputs: list[Any], last: Any) -> Any:
             # As in a decoding loop, each call waits for the last. Otherwise XLA overlaps them.
+            # The barrier also keeps it from sharing work between calls with the same operand.
             results = [last]
             for at, key in enumerate(keys):
                 given = key, inputs[at % len(inputs)], results[-1]
-                key, logits, results[-1] = jax.lax.optimization_barrier(given)
-                results.append(function(key, logits))
-            return functools.reduce(operator.add, results[1:])
+                key, operands, results[-1] = jax.lax.optimization_barrier(given)
+                results.append(function(key, operands))
+            return jax.tree.map(lambda *each: functools.reduce(operator.add, each), *results[1:])
 
-        def repeat(keys: list[jax.Array], inputs: list[Any]) -> jax.Array:
+        def repeat(keys: list[jax.Array], inputs: list[Any]) -> Any:
             # A loop replays one CUDA graph. A new run has new buffers, and the host must patch it.
-            start = jnp.zeros_like(jax.eval_shape(function, keys[0], inputs[0]))
+            start = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, keys[0], inputs[0]))
             return jax.lax.fori_loop(0, self.repeats, lambda _, x: chain(keys, inputs, x), start)
 
         return jax.jit(repeat).lower(*self.arguments())
 
-    def microseconds(self, program: jax.stages.Compiled) -> float:
+    def figures(self, program: jax.stages.Compiled) -> dict[str, float]:
         arguments = self.arguments()
-        return median_seconds(lambda: program(*arguments)) * 1e6 / (self.calls * self.repeats)
+        seconds = median_seconds(lambda: program(*arguments)) / (self.calls * self.repeats)
+        figures = {"microseconds": 1e6 * seconds}
+        if self.calls == 1:
+            figures["scratch_bytes"] = program.memory_analysis().temp_size_in_bytes
+        return figures
 
 
 @functools.cache

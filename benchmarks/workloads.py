@@ -1,4 +1,4 @@
-"""The grid that figures are taken on: real logits, and four ways to sample them."""
+"""What figures are taken on: real logits, four ways to sample them, and a trainer's shapes."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,13 @@ MODES: dict[str, dict[str, Any]] = {
 GPU_ROWS = (1, 16, 128, 1024)
 GPU_DTYPES = ("bfloat16", "float32")
 
+# Reinforcement learning, at the vocabulary of Qwen's models.
+RL_VOCAB = 151_936
+ROLLOUTS: dict[str, dict[str, Any]] = {"rollout": {}, "rollout_p": {"top_p": 0.95}}
+GPU_ROLLOUT_ROWS = (16, 128, 1024)
+ROLLOUT_BATCHES = 4
+GPU_HIDDEN_SHAPE = (16_384, 2048)
+
 
 def load(folder: Path) -> dict[str, np.ndarray]:
     """Each `name.npy` holds some rows of one model."""
@@ -22,6 +29,18 @@ def load(folder: Path) -> dict[str, np.ndarray]:
         # It stands for today's large vocabularies, which are multiples of 128. Peers rely on that.
         models["xlm-roberta"] = models["xlm-roberta"][:, :249_984]
     return models
+
+
+def rl_logits(models: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The widest model's rows, cut or repeated to RL_VOCAB, and rows with a much heavier tail."""
+    name = max(models, key=lambda name: models[name].shape[1])
+    real = models[name].take(np.arange(RL_VOCAB), axis=1, mode="wrap")
+    return {name: real, "normal": 3 * np.random.default_rng(0).normal(size=real.shape)}
+
+
+def text_tokens(rows: int) -> np.ndarray:
+    """Tokens whose frequency falls with their index, as a text's do."""
+    return np.exp(np.random.default_rng(0).uniform(0, np.log(RL_VOCAB), rows)).astype(np.int32) - 1
 
 
 def rotation(available: int, rows: int) -> np.ndarray:

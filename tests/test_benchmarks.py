@@ -1,0 +1,112 @@
+"""The benchmarks time what they claim to, and their report says what was measured."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import support
+
+import jax_sample
+
+BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+def run(program, *arguments):
+    environment = {n: x for n, x in os.environ.items() if not n.startswith("JAX_")}
+    command = [sys.executable, BENCHMARKS / f"{program}.py", *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("mode", support.MODES)
+def test_plain_jax_draws_from_the_same_distribution(load, mode):
+    settings, row = support.MODES[mode], np.float32([0, 1, 2, 3, 2.5, -1] + [-60] * 54)
+    probabilities = scipy.special.softmax(jax_sample.filter_logits(row, **settings))
+    for route in load("plain_jax").routes(settings).values():
+        tokens = jax.jit(route)(support.key(0), np.tile(row, (4000, 1)))
+        support.assert_distributed(tokens, np.where(probabilities > 1e-9, probabilities, 0))
+
+
+def test_plain_jax_reports_the_same_log_probabilities(load):
+    plain_jax, logits = load("plain_jax"), support.normal(8, 301)
+    for settings in load("workloads").ROLLOUTS.values():
+        for route in plain_jax.rollout_routes(settings).values():
+            tokens, logprobs = jax.jit(route)(support.key(0), logits)
+            expected = jax_sample.log_prob(logits, tokens, kind="filtered", **settings)
+            support.assert_close(logprobs, expected)
+    logprobs, entropy = jax.jit(plain_jax.score_in_slices)(logits, np.eye(301, dtype="f"), tokens)
+    support.assert_close(logprobs, jax_sample.log_prob(logits, tokens, kind="raw"))
+    support.assert_close(entropy, scipy.special.entr(scipy.special.softmax(logits, -1)).sum(-1))
+
+
+def test_a_run_holds_the_jobs_that_were_selected(tmp_path):
+    pytest.importorskip("matplotlib")
+    np.save(tmp_path / "tiny.npy", support.normal(4, 301))
+    options = ["--only", "rows=1", "mode=top_p,read", "--without", "xla", "jax/by_bisection"]
+    result = run("run", "--logits", tmp_path, "--output", tmp_path / "run.json", *options)
+    assert result.returncode == 0, result.stderr
+    records = json.loads((tmp_path / "run.json").read_text())["suites"]["grid"]
+    assert [record["by"] for record in records] == ["floor", "fused", "jax/by_sort"]
+    assert all(record["microseconds"] > 0 for record in records)
+    assert "## cpu.leads" in result.stdout
+    assert (tmp_path / "run.png").exists()
+
+
+def test_a_job_that_fails_leaves_the_others(load, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))  # which run.py changes
+    job, inputs, records = load("timing").Job, [np.zeros(3, np.float32)], []
+
+    def jobs():
+        yield job({"by": "first"}, lambda _, x: x.reshape(2), inputs, calls=2)
+        yield job({"by": "second"}, lambda _, x: (x, -x), inputs, calls=2)
+        raise MemoryError
+
+    load("run").measure("suite", jobs(), records.append)
+    failed = {record["by"]: "error" in record for record in records}
+    assert failed == {"first": True, "second": False, "the rest of the suite": True}
+
+
+def save_grid(path, times, device="H100"):
+    cell = {"model": "gpt2", "dtype": "float32", "mode": "plain"}
+    grid = [cell | {"rows": rows, "by": by, "microseconds": x} for (rows, by), x in times.items()]
+    results = {"platform": "gpu", "device": device, "jax": "0.11.2", "suites": {"grid": grid}}
+    path.write_text(json.dumps(results))
+    return path
+
+
+def test_a_page_gets_the_tables_of_several_runs(tmp_path):
+    ours = save_grid(tmp_path / "a.json", {(1, "fused"): 9.0, (16, "fused"): 4.0})
+    peers = {(1, "jax/a"): 16.0, (1, "jax/b"): 20.0, (16, "jax/a"): 3.0, (16, "vllm/x"): 2.0}
+    later = save_grid(tmp_path / "b.json", peers | {(1, "fused"): 2.0})
+    page = tmp_path / "page.md"
+    block = "<!-- table {0} -->\nold {0}\n<!-- end -->\n"
+    page.write_text(
+        "Prose.\n" + "".join(map(block.format, ["gpu.leads", "cpu.grid", "gpu.losses"]))
+    )
+
+    assert "left as they were: cpu.grid\n" in run("report", ours, later, "--page", page).stdout
+    text = page.read_text()
+    assert text.startswith("Prose.\n")
+    assert block.format("cpu.grid") in text
+    assert "old gpu" not in text
+    assert "| plain | 2.00 | 0.50 | 8.00 | 1 of 2 |" in text
+    assert "| gpt2 | float32 | 16 | plain | 4.0 | vLLM | 2.0 | 2.00 |" in text
+
+
+def test_runs_on_different_cards_are_not_mixed(tmp_path):
+    paths = [save_grid(tmp_path / card, {(1, "fused"): 1.0}, card) for card in ("H100", "H200")]
+    assert "Their times do not compare" in run("report", *paths).stderr
