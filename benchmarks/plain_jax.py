@@ -76,25 +76,33 @@ def by_running_sum(key: jax.Array, logits: jax.Array) -> jax.Array:
     return (running <= point).sum(-1)
 
 
-def _filters(settings: dict[str, Any]) -> dict[str, Callable[[jax.Array], jax.Array]]:
-    """The ways to get float32 logits that are -inf where a token is dropped."""
-    functions: list[Any] = [unfiltered]
+def _filters_and_draws(settings: dict[str, Any]) -> dict[str, tuple[Any, Sampler]]:
+    """Pairs of a way to make dropped logits -inf, in float32, and a way to draw from the result."""
+    filters: list[Any] = [unfiltered]
     if "top_p" in settings:
-        functions = [by_sort, by_bisection]
+        filters = [by_sort, by_bisection]
     elif "min_p" in settings:
-        functions = [by_mask]
-    return {f.__name__: functools.partial(f, **settings) for f in functions}
+        filters = [by_mask]
+    ways = {}
+    for function in filters:
+        keep = functools.partial(function, **settings)
+        ways[function.__name__] = keep, jax.random.categorical
+        if not settings:
+            ways["by_running_sum"] = keep, by_running_sum
+        elif jax.default_backend() == "cpu":
+            # On a CPU, the hashing in `categorical` is most of the time, even after a filter.
+            ways[f"{function.__name__}_and_running_sum"] = keep, by_running_sum
+    return ways
 
 
 def routes(settings: dict[str, Any]) -> dict[str, Sampler]:
     if "top_k" in settings:
         functions = [by_top_k, by_unstable_top_k] if HAS_UNSTABLE_TOP_K else [by_top_k]
         return {f.__name__: functools.partial(f, **settings) for f in functions}
-    found = {
-        name: lambda key, logits, keep=keep: jax.random.categorical(key, keep(logits))
-        for name, keep in _filters(settings).items()
+    return {
+        name: lambda key, logits, keep=keep, draw=draw: draw(key, keep(logits))
+        for name, (keep, draw) in _filters_and_draws(settings).items()
     }
-    return found if settings else found | {"by_running_sum": by_running_sum}
 
 
 def rollout_routes(settings: dict[str, Any]) -> dict[str, Callable[[jax.Array, jax.Array], Any]]:
@@ -106,9 +114,7 @@ def rollout_routes(settings: dict[str, Any]) -> dict[str, Callable[[jax.Array, j
         # Picking from the logits as they came saves a float32 copy of them.
         return tokens, _pick(logits, tokens) - jax.nn.logsumexp(kept, -1)
 
-    ways = {name: (keep, jax.random.categorical) for name, keep in _filters(settings).items()}
-    if not settings:
-        ways["by_running_sum"] = unfiltered, by_running_sum
+    ways = _filters_and_draws(settings)
     return {name: functools.partial(rollout, *way) for name, way in ways.items()}
 
 

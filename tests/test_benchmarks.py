@@ -56,11 +56,11 @@ def test_plain_jax_reports_the_same_log_probabilities(load):
 def test_a_run_holds_the_jobs_that_were_selected(tmp_path):
     pytest.importorskip("matplotlib")
     np.save(tmp_path / "tiny.npy", support.normal(4, 301))
-    options = ["--only", "rows=1", "mode=top_p,read", "--without", "xla", "jax/by_bisection"]
+    options = ["--only", "rows=1", "mode=min_p,read", "--without", "xla", "jax/by_mask"]
     result = run("run", "--logits", tmp_path, "--output", tmp_path / "run.json", *options)
     assert result.returncode == 0, result.stderr
     records = json.loads((tmp_path / "run.json").read_text())["suites"]["grid"]
-    assert [record["by"] for record in records] == ["floor", "fused", "jax/by_sort"]
+    assert [record["by"] for record in records] == ["floor", "fused", "jax/by_mask_and_running_sum"]
     assert all(record["microseconds"] > 0 for record in records)
     assert "## cpu.leads" in result.stdout
     assert (tmp_path / "run.png").exists()
