@@ -18,10 +18,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_loops(avx512_loops -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
+# The choice of a CUDA route, which the CPU module also answers questions about.
+add_library(dispatch STATIC cuda/dispatch.cc)
+
 # The CUDA kernels.
 if(JAX_SAMPLE_CUDA)
   add_library(cuda_kernels STATIC
-              cuda/sort/plan.cu cuda/cluster/plan.cc cuda/tiled/launch.cu)
+              cuda/fused.cc cuda/support.cu cuda/cluster/launch.cc cuda/sort/plan.cu cuda/tiled/launch.cu)
+  target_link_libraries(cuda_kernels PUBLIC dispatch Threads::Threads)
   target_include_directories(cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   foreach(logit jax_sample::Float16 jax_sample::BFloat16 float double)
     string(MAKE_C_IDENTIFIER "cluster_${logit}" name)
@@ -40,7 +44,7 @@ find_python_package(jaxlib jaxlib_folder)
 find_python_package(nanobind nanobind_folder)
 find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
 
-add_library(binding STATIC binding/decode.cc)
+add_library(binding STATIC binding/attributes.cc binding/decode.cc)
 target_include_directories(binding SYSTEM PUBLIC "${jaxlib_folder}/include")
 
 foreach(platform cpu cuda)
@@ -50,3 +54,5 @@ foreach(platform cpu cuda)
     install(TARGETS _${platform} LIBRARY DESTINATION jax_sample)
   endif()
 endforeach()
+target_sources(_cpu PRIVATE binding/describe.cc)
+target_link_libraries(_cpu PRIVATE dispatch)

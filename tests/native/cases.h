@@ -66,17 +66,17 @@ class Case {
  public:
   Case(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed) : random_(seed) {
     Problem& p = problem;
-    p.type = type, p.task = task, p.vocab = vocab;
+    p.type = type, p.task = task, p.vocab = {vocab, vocab};
     p.batch = {rows, 1, {rows}};
     p.noise_axes = 1, p.noise_rows = rows;
     with_logit_type(type, [&](auto logit) {
       std::vector<decltype(logit)> logits(size_t(rows) * vocab);
       for (size_t at = 0; at < logits.size(); ++at) {
-        const float u = Noise{seed, 7}.uniform(at);
+        const float u = Noise{seed, 7, 0, 0, {}}.uniform(at);
         logits[at] = narrow<decltype(logit)>(
             make_logit((at / vocab + seed) % kStyles, at % vocab, u, random_));
       }
-      p.logits = {memory_.copy(logits), 1};
+      p.logits = {memory_.copy(logits), 1, vocab};
     });
     p.temperature =
         per_row<float>({1, 1, 1, 0.7f, 0.7f, 3, 1e-30f, INFINITY, 0, 1, 1, 1, 1, 1, -1});
@@ -86,24 +86,24 @@ class Case {
       p.random_val = per_row<float>({0, 0.1f, 0.5f, 0.77f, 0.99f, 1});
     } else {
       p.min_p = per_row<float>({0, 0, 0, 0, 0.05f, 1e-6f, 1});
-      p.key = {memory_.copy(std::vector<uint32_t>{seed, 7}), 0};
-      p.high_noise = random_() % 3 == 0;
+      p.key = {memory_.copy(std::vector<uint32_t>{seed, 7}), 0, 2};
+      p.noise.mode = random_() % 3 == 0 ? NoiseMode::kHigh : NoiseMode::kLow;
       p.temperature_last = random_() % 4 == 0;
     }
     if (random_() % 3 == 0) {
-      p.mask_words = vocab / 32 + random_() % 2;
-      std::vector<uint32_t> words(size_t(rows) * p.mask_words);
-      for (uint32_t& word : words) word = random_();
-      p.bitmask = {memory_.copy(words), 1};
+      const int32_t width = vocab / 32 + random_() % 2;
+      std::vector<int32_t> words(size_t(rows) * width);
+      for (int32_t& word : words) word = random_();
+      p.bitmask = {memory_.copy(words), 1, width};
     }
     add_result(p.token, 1);
     if (task != Task::kLogprobs) return;
     p.kind = LogprobKind(random_() % 3);
-    p.top_n = std::min(vocab, random_() % 4 ? 5 : 2500);
+    const int32_t top_n = std::min(vocab, random_() % 4 ? 5 : 2500);
     add_result(p.num_kept, 1);
-    for (float** result : {&p.logprob, &p.row_max}) add_result(*result, 1);
-    add_result(p.top_tokens, p.top_n);
-    add_result(p.top_logprobs, p.top_n);
+    for (Result<float>* result : {&p.logprob, &p.row_max}) add_result(*result, 1);
+    add_result(p.top_tokens, top_n);
+    add_result(p.top_logprobs, top_n);
   }
 
   // Also spoils them, so that the next run must write every one again.
@@ -120,13 +120,14 @@ class Case {
   Operand<T> per_row(std::vector<T> choices) {
     std::vector<T> values(problem.batch.rows);
     for (T& value : values) value = choices[random_() % choices.size()];
-    return {memory_.copy(values), 1};
+    return {memory_.copy(values), 1, 1};
   }
 
   template <class T>
-  void add_result(T*& result, size_t per_row) {
-    result = static_cast<T*>(memory_.allocate(4 * per_row * problem.batch.rows));
-    results_.emplace_back(result, per_row * problem.batch.rows);
+  void add_result(Result<T>& result, int32_t width) {
+    const size_t words = size_t(width) * problem.batch.rows;
+    result = {static_cast<T*>(memory_.allocate(4 * words)), width};
+    results_.emplace_back(result.data, words);
   }
 
   std::mt19937 random_;
@@ -148,8 +149,8 @@ class Checks {
   void expect(bool holds, const char* what, const Problem& p, const std::string& detail = "") {
     ++(holds ? passed_ : failed_);
     if (holds) return;
-    printf("FAILED: %s (type %d, task %d, V = %d) %s\n", what, int(p.type), int(p.task), p.vocab,
-           detail.c_str());
+    printf("FAILED: %s (type %d, task %d, V = %d) %s\n", what, int(p.type), int(p.task),
+           p.vocab.size, detail.c_str());
   }
 
   void expect_same(const Results& got, const Results& wanted, const char* what, const Problem& p) {

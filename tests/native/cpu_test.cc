@@ -1,4 +1,4 @@
-// The CPU sampler without XLA, for the sanitizers and for other processors under emulation. Every
+// The CPU sampler without XLA, for the sanitizers and for other CPUs under emulation. Every
 // instruction set and every spread over threads must give the same bits, on any machine.
 #include <thread>
 

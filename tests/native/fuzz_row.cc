@@ -22,63 +22,65 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
     if (input.ConsumeBool()) return {};
     const float value = input.ConsumeBool() ? input.ConsumeFloatingPointInRange(0.0f, most)
                                             : bit_cast<float>(input.ConsumeIntegral<uint32_t>());
-    return {memory.copy(std::vector<float>{value})};
+    return {memory.copy(std::vector<float>{value}), 0, 1};
   };
   Problem p;
   p.type = type;
   p.task =
       type == LogitType::kFloat64 || input.ConsumeBool() ? Task::kRandomSample : Task::kLogprobs;
-  p.vocab = input.ConsumeIntegralInRange(1, input.ConsumeBool() ? 100 : 6000);
+  const int32_t vocab = input.ConsumeIntegralInRange(1, input.ConsumeBool() ? 100 : 6000);
+  p.vocab = {vocab, vocab};
   p.temperature = setting(4), p.top_p = setting(1);
-  p.top_k = {memory.copy(std::vector<int32_t>{input.ConsumeIntegralInRange(-2, p.vocab + 2)})};
+  p.top_k = {memory.copy(std::vector<int32_t>{input.ConsumeIntegralInRange(-2, vocab + 2)}), 0, 1};
   int32_t token = -2, kept = -2;
   float logprob;
-  p.token = &token;
+  p.token = {&token, 0};
   if (p.task == Task::kRandomSample) {
     p.random_val = setting(1);
   } else {
     p.min_p = setting(1);
-    p.key = {memory.copy(std::vector<uint32_t>{input.ConsumeIntegral<uint32_t>(), 1})};
-    p.high_noise = input.ConsumeBool(), p.temperature_last = input.ConsumeBool();
+    p.key = {memory.copy(std::vector<uint32_t>{input.ConsumeIntegral<uint32_t>(), 1}), 0, 2};
+    p.noise = {NoiseMode(input.ConsumeBool()), 23u + input.ConsumeBool()};
+    p.temperature_last = input.ConsumeBool();
     p.kind = LogprobKind(input.ConsumeIntegralInRange(0, 2));
-    p.top_n = input.ConsumeIntegralInRange(0, p.vocab);
-    p.num_kept = &kept, p.logprob = &logprob;
-    p.top_tokens = memory.copy(std::vector<int32_t>(p.top_n));
-    p.top_logprobs = memory.copy(std::vector<float>(p.top_n));
+    const int32_t top_n = input.ConsumeIntegralInRange(0, vocab);
+    p.num_kept = {&kept, 0}, p.logprob = {&logprob, 0};
+    p.top_tokens = {memory.copy(std::vector<int32_t>(top_n)), top_n};
+    p.top_logprobs = {memory.copy(std::vector<float>(top_n)), top_n};
   }
   if (input.ConsumeBool()) {
-    p.mask_words = input.ConsumeIntegralInRange(0, p.vocab / 32 + 2);
-    p.bitmask = {
-        memory.copy(std::vector<uint32_t>(p.mask_words, input.ConsumeIntegral<uint32_t>()))};
+    const int32_t width = input.ConsumeIntegralInRange(0, vocab / 32 + 2);
+    p.bitmask = {memory.copy(std::vector<int32_t>(width, input.ConsumeIntegral<int32_t>())), 0,
+                 width};
   }
   const auto& sets = cpu::instruction_sets();
   const cpu::Loops& loops = *sets[input.ConsumeIntegralInRange<size_t>(0, sets.size() - 1)].loops;
 
   // The remaining bytes repeat, so that short inputs make long rows with many ties.
   const std::vector<uint8_t> bytes = input.ConsumeRemainingBytes<uint8_t>();
-  std::vector<Logit> logits(p.vocab);
-  for (size_t at = 0; at < p.vocab * sizeof(Logit) && !bytes.empty(); ++at) {
+  std::vector<Logit> logits(vocab);
+  for (size_t at = 0; at < vocab * sizeof(Logit) && !bytes.empty(); ++at) {
     reinterpret_cast<uint8_t*>(logits.data())[at] = bytes[at % bytes.size()];
   }
-  p.logits = {memory.copy(logits)};
+  p.logits = {memory.copy(logits), 0, vocab};
   cpu::solve_row(p, 0, loops);
 
-  const LogitSource<Logit> row = p.logits_of<Logit>(0);
+  const auto row = p.logits_of<LogitSource<Logit>>(0);
   const Settings settings = p.settings_of(0);
-  std::vector<int32_t> order(p.vocab);
+  std::vector<int32_t> order(vocab);
   bool has_nan = false;
-  for (int32_t at = 0; at < p.vocab; ++at) order[at] = at, has_nan |= std::isnan(row.at(at));
+  for (int32_t at = 0; at < vocab; ++at) order[at] = at, has_nan |= std::isnan(row.at(at));
   if (!has_nan)
     std::stable_sort(order.begin(), order.end(),
                      [&](int32_t a, int32_t b) { return row.at(a) > row.at(b); });
   if (has_nan || !is_valid(settings, row.at(order[0]))) return REQUIRE(token == -1);
 
   const int32_t position = std::find(order.begin(), order.end(), token) - order.begin();
-  const int32_t most = is_greedy(settings) ? 1 : settings.top_k > 0 ? settings.top_k : p.vocab;
-  REQUIRE(position < std::min(most, p.vocab) && row.at(token) > -kInfinity);
+  const int32_t most = is_greedy(settings) ? 1 : settings.top_k > 0 ? settings.top_k : vocab;
+  REQUIRE(position < std::min(most, vocab) && row.at(token) > -kInfinity);
   if (p.task == Task::kRandomSample) return;
   REQUIRE(position < kept && kept <= most && logprob <= 0);
-  REQUIRE(std::equal(p.top_tokens, p.top_tokens + p.top_n, order.begin()));
+  REQUIRE(std::equal(p.top_tokens.data, p.top_tokens.data + p.top_n(), order.begin()));
 
   // Without the exact cut, the draw must still reach the same token.
   const int32_t reported = token;

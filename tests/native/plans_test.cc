@@ -1,12 +1,14 @@
-// The two CUDA plans, without XLA. They share no selection code, and must agree bit for bit.
+// The CUDA routes, without XLA, which must agree with the sort bit for bit. They all run the same
+// Rule and SortedRow, so this tests their passes; the Python suite tests the rule against its
+// oracle.
 //
 //   plans_test [--small]     --small is quick enough for compute-sanitizer
 #include <string_view>
 
 #include "cases.h"
-#include "cuda/cluster/plan.h"
+#include "core/tile_workspace.h"
+#include "cuda/fused.h"
 #include "cuda/sort/plan.h"
-#include "cuda/tiled/launch.h"
 
 namespace jax_sample::test {
 namespace {
@@ -62,16 +64,18 @@ struct Job : Case<DeviceMemory> {
 
   ~Job() { cudaStreamDestroy(stream); }
 
-  Status sort() { return sort_plan.run(problem, workspace, sort_plan.workspace_size(), stream); }
-
-  Status fuse(cuda::LaunchOverrides shape = {}) {
-    return cuda::FusedPlan(problem.batch.rows, problem.vocab, problem.type, shape)
-        .run(problem, nullptr, 0, stream);
+  Status sort() {
+    return sort_plan.run(problem, {workspace, sort_plan.workspace_size()}, {stream});
   }
 
-  Status tile(cuda::LaunchOverrides shape = {}) {
-    const cuda::FusedPlan plan(problem.batch.rows, problem.vocab, problem.type, shape);
-    return plan.run(problem, memory.allocate(plan.workspace_size()), plan.workspace_size(), stream);
+  Status fuse(cuda::LaunchOverrides shape = {}, Workspaces workspaces = {}) {
+    return cuda::run_fused(problem, workspaces, shape, {stream});
+  }
+
+  // Unlike Python, this also gives them to short rows.
+  Workspaces tile_workspaces() {
+    const size_t bytes = tile_workspace_size(problem.batch.rows, problem.vocab.size);
+    return {{memory.allocate(bytes), bytes}};
   }
 
   cuda::SortPlan sort_plan;
@@ -95,12 +99,14 @@ void test_agreement(Checks& checks, Job& job, const std::vector<cuda::LaunchOver
 }
 
 void test_tiles(Checks& checks, Job& job) {
-  checks.expect(cuda::suits_tiles(job.problem), "the problem suits tiles", job.problem);
+  const Workspaces workspaces = job.tile_workspaces();
+  checks.expect(cuda::choose_route(job.problem, workspaces, {}) != cuda::Route::kCluster,
+                "a tiled route accepts the problem", job.problem);
   must(job.sort());
   const Results sorted = job.take_results();
   for (const cuda::LaunchOverrides shape :
        {cuda::LaunchOverrides{0, 0, 1}, {0, 0, 4}, {0, 1, 16}}) {
-    must(job.tile(shape));
+    must(job.fuse(shape, workspaces));
     const std::string what = "blocks of " + std::to_string(shape.block_tiles) + " tiles";
     checks.expect_same(job.take_results(), sorted, what.c_str(), job.problem);
   }
@@ -108,7 +114,7 @@ void test_tiles(Checks& checks, Job& job) {
 
 void test_tiled_draws(Checks& checks, Job& job) {
   Problem& p = job.problem;
-  p.top_k = {}, p.top_p = {}, p.high_noise = false;
+  p.top_k = {}, p.top_p = {}, p.noise = {NoiseMode::kLow, 23u + p.vocab.size / 2048 % 2};
   test_tiles(checks, job);
   p.min_p = {};
   test_tiles(checks, job);
@@ -116,19 +122,19 @@ void test_tiled_draws(Checks& checks, Job& job) {
   // Every other row starts its stream, and the rest have a multiple of 2^32 among their counters.
   std::vector<uint32_t> places;
   for (uint64_t row = 0; row < p.batch.rows; ++row) {
-    const uint32_t stretch = row % 2 ? 0 : ((row % p.vocab) << 32) / p.vocab;
+    const uint32_t stretch = row % 2 ? 0 : ((row % p.vocab.size) << 32) / p.vocab.size;
     places.insert(places.end(), {stretch, 0});
   }
-  p.noise_place = {job.memory.copy(places), 1};
+  p.noise_place = {job.memory.copy(places), 1, 2};
   test_tiles(checks, job);
 
-  p.temperature = {job.memory.copy(std::vector<float>{0}), 0};
+  p.temperature = {job.memory.copy(std::vector<float>{0}), 0, 1};
   p.all_greedy = true;
   test_tiles(checks, job);
 }
 
 void test_greedy_path(Checks& checks, Job& job) {
-  job.problem.top_k = {job.memory.copy(std::vector<int32_t>{1}), 0};
+  job.problem.top_k = {job.memory.copy(std::vector<int32_t>{1}), 0, 1};
   job.problem.all_greedy = true;
   test_agreement(checks, job, {{}});
 }
@@ -160,21 +166,34 @@ void test_two_streams(Checks& checks, int32_t vocab, int repeats) {
 void test_refusals(Checks& checks) {
   Job job(LogitType::kFloat32, Task::kSample, 3, 100, 0);
   const size_t needed = job.sort_plan.workspace_size();
-  const std::string message = job.sort_plan.run(job.problem, job.workspace, 17, job.stream).message;
+  const std::string message =
+      job.sort_plan.run(job.problem, {job.workspace, 17}, {job.stream}).message;
   checks.expect(
       message.find(" 17 ") != message.npos && message.find(std::to_string(needed)) != message.npos,
       "a small workspace names both sizes", job.problem, message);
   const Status other = cuda::SortPlan(2, 100, LogitType::kFloat32)
-                           .run(job.problem, job.workspace, needed, job.stream);
+                           .run(job.problem, {job.workspace, needed}, {job.stream});
   checks.expect(!other.ok(), "a plan refuses another shape", job.problem);
 
-  job.problem.top_k = {}, job.problem.top_p = {}, job.problem.high_noise = false;
-  const cuda::FusedPlan plan(3, 100, LogitType::kFloat32);
-  void* aligned = job.memory.allocate(plan.workspace_size());
-  checks.expect(!plan.run(job.problem, aligned, plan.workspace_size() - 1, job.stream).ok(),
-                "tiles refuse a small workspace", job.problem);
-  checks.expect(!plan.run(job.problem, job.workspace, needed, job.stream).ok(),
+  job.problem.top_k = {}, job.problem.top_p = {}, job.problem.noise = {};
+  Workspaces small = job.tile_workspaces();
+  --small.main.bytes;
+  checks.expect(!job.fuse({}, small).ok(), "tiles refuse a small workspace", job.problem);
+  checks.expect(!job.fuse({}, {{job.workspace, needed}}).ok(),
                 "tiles refuse a misaligned workspace", job.problem);
+}
+
+// The initialize stage goes through a call without launching anything.
+void test_loading(Checks& checks) {
+  Job job(LogitType::kBFloat16, Task::kSample, 3, 100, 0);
+  job.problem.top_k = {}, job.problem.top_p = {}, job.problem.noise = {};
+  job.take_results();
+  const Results untouched = job.take_results();
+  const cuda::Launcher loader = {job.stream, /*only_load=*/true};
+  must(job.sort_plan.run(job.problem, {job.workspace, job.sort_plan.workspace_size()}, loader));
+  must(cuda::run_fused(job.problem, {}, {}, loader));
+  must(cuda::run_fused(job.problem, job.tile_workspaces(), {}, loader));
+  checks.expect_same(job.take_results(), untouched, "loading writes nothing", job.problem);
 }
 
 }  // namespace
@@ -208,5 +227,6 @@ int main(int argc, char** argv) {
   });
   test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);
   test_refusals(checks);
+  test_loading(checks);
   return checks.finish();
 }

@@ -2,8 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include "binding/decode.h"
-#include "core/sort_workspace.h"
-#include "core/tile_workspace.h"
+#include "binding/describe.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/sampler.h"
 
@@ -14,15 +13,15 @@ Status run_fused(ffi::RemainingArgs operands, ffi::RemainingRets results,
                  ffi::Dictionary attributes, ffi::ThreadPool pool) {
   Call call;
   JAX_SAMPLE_TRY(decode(operands, results, attributes, call));
-  std::string_view name = cpu::instruction_sets().back().name;
-  JAX_SAMPLE_TRY(read_attribute(attributes, "instruction_set", name));
+  std::string_view name = call.attributes.instruction_set;
+  if (name.empty()) name = cpu::instruction_sets().back().name;
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
     if (set.name != name) continue;
     const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
     cpu::solve(call.problem, *set.loops, {pool.num_threads(), schedule});
     return {};
   }
-  return invalid_argument("this processor lacks the instruction set " + std::string(name));
+  return invalid_argument("this CPU lacks the instruction set ", name);
 }
 
 XLA_FFI_DEFINE_HANDLER(
@@ -41,7 +40,6 @@ NB_MODULE(_cpu, module) {
       names.append(nanobind::str(set.name.data(), set.name.size()));
     return names;
   });
-  module.def("sort_workspace_size",
-             [](int64_t rows, int64_t vocab) { return SortWorkspace(rows, vocab).bytes; });
-  module.def("tile_workspace_size", &tile_workspace_size);
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  define_descriptions(module);
 }

@@ -1,47 +1,66 @@
 // jax_sample._cuda: the two CUDA handlers. Importing it needs no driver.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 
 #include "binding/decode.h"
-#include "cuda/cluster/plan.h"
+#include "cuda/fused.h"
 #include "cuda/sort/plan.h"
+#include "cuda/support.h"
 
 namespace jax_sample {
 namespace {
 
-Status run_fused(ffi::RemainingArgs operands, ffi::RemainingRets results,
+Status fused(const Call& call, const cuda::Launcher& launcher) {
+  const Attributes& a = call.attributes;
+  return cuda::run_fused(call.problem, call.workspaces,
+                         {a.block_threads, a.cluster_blocks, a.block_tiles}, launcher);
+}
+
+Status cub(const Call& call, const cuda::Launcher& launcher) {
+  const Problem& problem = call.problem;
+  return cuda::SortPlan(problem.batch.rows, problem.vocab.size, problem.type)
+      .run(problem, call.workspaces.main, launcher);
+}
+
+// CUDA loads a kernel when it is first used, and may then wait for the whole device. That could
+// deadlock with another device's collective, so the initialize stage, which XLA runs on all devices
+// before any executes, goes through the call and loads its kernels without launching them.
+template <auto kRun, ffi::ExecutionStage kStage>
+XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
+  static const auto* const bound =
+      bind_call<kStage>()
+          .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+          .To(
+              [](ffi::RemainingArgs operands, ffi::RemainingRets results,
                  ffi::Dictionary attributes, cudaStream_t stream) {
-  Call call;
-  JAX_SAMPLE_TRY(decode(operands, results, attributes, call));
-  cuda::LaunchOverrides overrides;
-  JAX_SAMPLE_TRY(read_attribute(attributes, "block_threads", overrides.block_threads));
-  JAX_SAMPLE_TRY(read_attribute(attributes, "cluster_blocks", overrides.cluster_blocks));
-  JAX_SAMPLE_TRY(read_attribute(attributes, "block_tiles", overrides.block_tiles));
-  const Problem& problem = call.problem;
-  return cuda::FusedPlan(problem.batch.rows, problem.vocab, problem.type, overrides)
-      .run(problem, call.workspace, call.workspace_bytes, stream);
+                Call call;
+                const Status decoded = decode(operands, results, attributes, call);
+                if (!decoded.ok()) return to_ffi(decoded);
+                return to_ffi(kRun(call, {stream, kStage == ffi::ExecutionStage::kInitialize}));
+              },
+              {ffi::Traits::kCmdBufferCompatible})
+          .release();
+  return bound->Call(frame);
 }
 
-Status run_cub(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes,
-               cudaStream_t stream) {
-  Call call;
-  JAX_SAMPLE_TRY(decode(operands, results, attributes, call));
-  const Problem& problem = call.problem;
-  return cuda::SortPlan(problem.batch.rows, problem.vocab, problem.type)
-      .run(problem, call.workspace, call.workspace_bytes, stream);
+template <auto kRun>
+nanobind::dict stages() {
+  using Stage = ffi::ExecutionStage;
+  nanobind::dict stages;
+  stages["initialize"] = nanobind::capsule((void*)&handler<kRun, Stage::kInitialize>);
+  stages["execute"] = nanobind::capsule((void*)&handler<kRun, Stage::kExecute>);
+  return stages;
 }
-
-XLA_FFI_DEFINE_HANDLER(kFused, [](auto... call) { return to_ffi(run_fused(call...)); },
-                       bind_call().Ctx<ffi::PlatformStream<cudaStream_t>>(),
-                       {ffi::Traits::kCmdBufferCompatible});
-
-XLA_FFI_DEFINE_HANDLER(kCub, [](auto... call) { return to_ffi(run_cub(call...)); },
-                       bind_call().Ctx<ffi::PlatformStream<cudaStream_t>>(),
-                       {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
 }  // namespace jax_sample
 
 NB_MODULE(_cuda, module) {
-  module.attr("fused") = nanobind::capsule(reinterpret_cast<void*>(jax_sample::kFused));
-  module.attr("cub") = nanobind::capsule(reinterpret_cast<void*>(jax_sample::kCub));
+  using namespace jax_sample;
+  module.attr("fused") = stages<fused>();
+  module.attr("cub") = stages<cub>();
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("runtime_version") = CUDART_VERSION;
+  module.attr("least_compute_capability") = cuda::least_compute_capability();
+  module.def("why_unusable", &cuda::why_unusable);
 }

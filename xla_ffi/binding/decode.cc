@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <sstream>
 #include <vector>
 
 namespace jax_sample {
@@ -10,12 +9,9 @@ namespace {
 
 using Dimensions = ffi::AnyBuffer::Dimensions;
 
-template <class... Parts>
-Status refuse(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  return invalid_argument(message.str());
-}
+constexpr ffi::DataType data_type(const float*) { return ffi::F32; }
+constexpr ffi::DataType data_type(const int32_t*) { return ffi::S32; }
+constexpr ffi::DataType data_type(const uint32_t*) { return ffi::U32; }
 
 std::string describe(Dimensions dimensions) {
   std::string text;
@@ -27,13 +23,10 @@ std::string describe(Dimensions dimensions) {
 class NamedBuffers {
  public:
   template <class BufferAt>
-  Status fill(const ffi::Dictionary& attributes, std::string_view list, size_t count,
-              BufferAt buffer_at) {
-    std::string_view names;
-    JAX_SAMPLE_TRY(read_attribute(attributes, list, names));
+  Status fill(std::string_view list, std::string_view names, size_t count, BufferAt buffer_at) {
     const size_t named = names.empty() ? 0 : std::count(names.begin(), names.end(), ' ') + 1;
     if (named != count)
-      return refuse("attribute ", list, " names ", named, " buffers, not ", count);
+      return invalid_argument("attribute ", list, " names ", named, " buffers, not ", count);
     buffers_.reserve(count);
     for (size_t at = 0; at < count; ++at) {
       const std::string_view name = names.substr(0, names.find(' '));
@@ -56,7 +49,7 @@ class NamedBuffers {
 
   Status check_all_taken() const {
     if (buffers_.empty()) return {};
-    return refuse("buffer '", buffers_[0].first, "' is unknown or repeated");
+    return invalid_argument("buffer '", buffers_[0].first, "' is unknown or repeated");
   }
 
  private:
@@ -70,11 +63,12 @@ class Decoder {
 
   // The first result has the batch's shape. Operands have its rank, and axes that are full or 1.
   Status batch(int64_t noise_axes) {
-    if (!results_.front()) return refuse("the call has no result");
+    if (!results_.front()) return invalid_argument("the call has no result");
     shape_ = results_.front()->dimensions();
     Batch& batch = problem_.batch;
     const size_t rows = results_.front()->element_count();
-    if (rows > INT32_MAX) return refuse("the batch has ", rows, " rows; the most is 2^31 - 1");
+    if (rows > INT32_MAX)
+      return invalid_argument("the batch has ", rows, " rows; the most is 2^31 - 1");
     batch.rows = rows;
     if (rows == 0) return {};
     int kept = 0;
@@ -90,92 +84,72 @@ class Decoder {
     return {};
   }
 
-  Status logits() {
-    const auto buffer = operands_.take("logits");
-    if (!buffer) return refuse("the call has no logits");
-    switch (buffer->element_type()) {
-      case ffi::F16:
-        problem_.type = LogitType::kFloat16;
-        break;
-      case ffi::BF16:
-        problem_.type = LogitType::kBFloat16;
-        break;
-      case ffi::F32:
-        problem_.type = LogitType::kFloat32;
-        break;
-      case ffi::F64:
-        problem_.type = LogitType::kFloat64;
-        break;
-      default:
-        return refuse("logits are ", buffer->element_type(),
-                      "; the supported types are float16, bfloat16, float32 and float64");
-    }
-    JAX_SAMPLE_TRY(broadcast("logits", *buffer, &problem_.vocab, problem_.logits));
-    return problem_.vocab > 0 ? Status{} : refuse("logits have no tokens");
-  }
-
-  // Every operand has one axis after the batch's.
-  template <ffi::DataType kType, class T>
-  Status operand_of_any_width(std::string_view name, Operand<T>& operand, int32_t& width) {
+  template <class T>
+  Status operand(std::string_view name, Operand<T>& operand, int32_t width) {
     const auto buffer = operands_.take(name);
-    if (!buffer) return {};
-    JAX_SAMPLE_TRY(check_type(name, *buffer, kType));
-    return broadcast(name, *buffer, &width, operand);
-  }
-
-  template <ffi::DataType kType, class T>
-  Status operand(std::string_view name, Operand<T>& operand, int32_t wanted = 1) {
-    int32_t width = wanted;
-    JAX_SAMPLE_TRY(operand_of_any_width<kType>(name, operand, width));
-    return width == wanted ? Status{} : refuse(name, " has ", width, " values a row, not ", wanted);
+    if (!buffer) return std::is_void_v<T> ? invalid_argument("the call has no logits") : Status{};
+    JAX_SAMPLE_TRY(check_type(name, *buffer, operand.data));
+    JAX_SAMPLE_TRY(read_width(name, *buffer, width, operand.width));
+    uint64_t bit = 1;
+    for (size_t axis = shape_.size(); axis-- > 0;) {
+      const int64_t size = buffer->dimensions()[axis];
+      if (size != 1 && size != shape_[axis]) return mismatch(name, *buffer);
+      if (size != 1) operand.axes |= bit;
+      if (shape_[axis] != 1) bit <<= 1;
+    }
+    operand.data = static_cast<const T*>(buffer->untyped_data());
+    return {};
   }
 
   template <class T>
-  Status result(std::string_view name, T*& data, int32_t* width = nullptr) {
+  Status result(std::string_view name, Result<T>& result, int32_t width) {
     const auto buffer = results_.take(name);
     if (!buffer) return {};
-    JAX_SAMPLE_TRY(check_type(name, *buffer, std::is_same_v<T, float> ? ffi::F32 : ffi::S32));
-    JAX_SAMPLE_TRY(check_rank(name, *buffer, width));
+    JAX_SAMPLE_TRY(check_type(name, *buffer, result.data));
+    JAX_SAMPLE_TRY(read_width(name, *buffer, width, result.width));
     if (!std::equal(shape_.begin(), shape_.end(), buffer->dimensions().begin())) {
       return mismatch(name, *buffer);
     }
-    data = static_cast<T*>(buffer->untyped_data());
+    result.data = static_cast<T*>(buffer->untyped_data());
     return {};
   }
 
  private:
-  static Status check_type(std::string_view name, ffi::AnyBuffer buffer, ffi::DataType type) {
-    if (buffer.element_type() == type) return {};
-    return refuse(name, " is ", buffer.element_type(), "; the supported type is ", type);
+  template <class T>
+  static Status check_type(std::string_view name, ffi::AnyBuffer buffer, const T* data) {
+    if (buffer.element_type() == data_type(data)) return {};
+    return invalid_argument(name, " is ", buffer.element_type(), "; the supported type is ",
+                            data_type(data));
+  }
+
+  // Only the logits have no fixed type. Theirs becomes the problem's.
+  Status check_type(std::string_view, ffi::AnyBuffer logits, const void*) {
+    constexpr std::pair<ffi::DataType, LogitType> kTypes[] = {{ffi::F16, LogitType::kFloat16},
+                                                              {ffi::BF16, LogitType::kBFloat16},
+                                                              {ffi::F32, LogitType::kFloat32},
+                                                              {ffi::F64, LogitType::kFloat64}};
+    for (const auto& [theirs, ours] : kTypes) {
+      problem_.type = ours;
+      if (logits.element_type() == theirs) return {};
+    }
+    return invalid_argument("logits are ", logits.element_type(),
+                            "; the supported types are float16, bfloat16, float32 and float64");
   }
 
   Status mismatch(std::string_view name, ffi::AnyBuffer buffer) const {
-    return refuse(name, " has shape ", describe(buffer.dimensions()),
-                  ", which does not fit the batch ", describe(shape_));
+    return invalid_argument(name, " has shape ", describe(buffer.dimensions()),
+                            ", which does not fit the batch ", describe(shape_));
   }
 
-  Status check_rank(std::string_view name, ffi::AnyBuffer buffer, int32_t* width) const {
+  Status read_width(std::string_view name, ffi::AnyBuffer buffer, int32_t wanted,
+                    int32_t& width) const {
     const Dimensions dimensions = buffer.dimensions();
-    if (dimensions.size() != shape_.size() + (width != nullptr)) return mismatch(name, buffer);
-    if (!width) return {};
-    if (dimensions.back() > INT32_MAX) return refuse(name, " has a last axis of 2^31 or more");
-    *width = dimensions.back();
-    return {};
-  }
-
-  template <class T>
-  Status broadcast(std::string_view name, ffi::AnyBuffer buffer, int32_t* width,
-                   Operand<T>& operand) const {
-    JAX_SAMPLE_TRY(check_rank(name, buffer, width));
-    uint64_t bit = 1;
-    for (size_t axis = shape_.size(); axis-- > 0;) {
-      const int64_t size = buffer.dimensions()[axis];
-      if (size != 1 && size != shape_[axis]) return mismatch(name, buffer);
-      if (size != 1) operand.axes |= bit;
-      if (shape_[axis] != 1) bit <<= 1;
-    }
-    operand.data = static_cast<const T*>(buffer.untyped_data());
-    return {};
+    if (dimensions.size() != shape_.size() + (wanted != kNoAxis)) return mismatch(name, buffer);
+    const int64_t size = wanted == kNoAxis ? 0 : dimensions.back();
+    if (size > INT32_MAX) return invalid_argument(name, " has a last axis of 2^31 or more");
+    width = size;
+    if (wanted == kAnyWidth || width == wanted) return {};
+    return invalid_argument(name, " has ", width, " values a row, not ", wanted);
   }
 
   NamedBuffers &operands_, &results_;
@@ -183,94 +157,49 @@ class Decoder {
   Dimensions shape_;
 };
 
-Status decode_buffers(Decoder& decoder, Problem& p) {
-  JAX_SAMPLE_TRY(decoder.logits());
-  JAX_SAMPLE_TRY(decoder.operand_of_any_width<ffi::S32>("bitmask", p.bitmask, p.mask_words));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::U32>("key", p.key, 2));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::U32>("noise_place", p.noise_place, 2));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::F32>("temperature", p.temperature));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::S32>("top_k", p.top_k));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::F32>("top_p", p.top_p));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::F32>("min_p", p.min_p));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::F32>("random_val", p.random_val));
-  JAX_SAMPLE_TRY(decoder.operand<ffi::S32>("given_token", p.given_token));
-
-  int32_t top_logprobs = 0;
-  JAX_SAMPLE_TRY(decoder.result("token", p.token));
-  JAX_SAMPLE_TRY(decoder.result("logprob", p.logprob));
-  JAX_SAMPLE_TRY(decoder.result("num_kept", p.num_kept));
-  JAX_SAMPLE_TRY(decoder.result("row_max", p.row_max));
-  JAX_SAMPLE_TRY(decoder.result("cut_logit", p.cut_logit));
-  JAX_SAMPLE_TRY(decoder.result("cut_index", p.cut_index));
-  JAX_SAMPLE_TRY(decoder.result("top_tokens", p.top_tokens, &p.top_n));
-  JAX_SAMPLE_TRY(decoder.result("top_logprobs", p.top_logprobs, &top_logprobs));
-  if (top_logprobs != p.top_n || p.top_n > p.vocab) {
-    return refuse("top_tokens has ", p.top_n, " entries a row and top_logprobs ", top_logprobs,
-                  "; they must be equal and at most ", p.vocab);
+Status decode_attributes(const ffi::Dictionary& given, Attributes& attributes) {
+  for (const std::string_view name : given) {
+    JAX_SAMPLE_TRY(read_attribute(attributes, name, [&](auto& member) {
+      const auto value = given.get<std::decay_t<decltype(member)>>(name);
+      if (value) member = *value;
+      return bool(value);
+    }));
   }
   return {};
 }
 
-Status decode_options(const ffi::Dictionary& attributes, Problem& p) {
-  JAX_SAMPLE_TRY(read_attribute(attributes, "high_noise", p.high_noise));
-  JAX_SAMPLE_TRY(read_attribute(attributes, "temperature_last", p.temperature_last));
-  JAX_SAMPLE_TRY(read_attribute(attributes, "all_greedy", p.all_greedy));
-  std::string_view kind = "filtered";
-  JAX_SAMPLE_TRY(read_attribute(attributes, "kind", kind));
-  if (kind == "raw") {
-    p.kind = LogprobKind::kRaw;
-  } else if (kind == "tempered") {
-    p.kind = LogprobKind::kTempered;
-  } else if (kind != "filtered") {
-    return refuse("kind is '", kind, "', not raw, tempered or filtered");
-  }
-  return {};
-}
-
-Status choose_task(Problem& p) {
-  const bool beyond_token =
-      p.logprob || p.num_kept || p.row_max || p.cut_logit || p.cut_index || p.top_n;
-  p.task = p.random_val.data ? Task::kRandomSample : beyond_token ? Task::kLogprobs : Task::kSample;
-  if (p.batch.rows == 0) return {};
-  if (p.task == Task::kRandomSample) {
-    if (beyond_token || p.key.data || p.min_p.data) {
-      return refuse("random_val takes no key and no min_p, and gives only a token");
-    }
-    return {};
-  }
-  if (p.type == LogitType::kFloat64) {
-    return refuse(
-        "float64 logits need random_val; the supported types without it are float16, "
-        "bfloat16 and float32");
-  }
-  if (!p.key.data && (p.token || (p.logprob && !p.given_token.data))) {
-    return refuse("drawing a token needs a key or random_val");
-  }
-  return {};
+Status decode_buffers(Decoder& decoder, Problem& problem) {
+  Status status;
+  for_each_operand(problem, [&](const char* name, auto& operand, int32_t width) {
+    if (status.ok()) status = decoder.operand(name, operand, width);
+  });
+  for_each_result(problem, [&](const char* name, auto& result, int32_t width) {
+    if (status.ok()) status = decoder.result(name, result, width);
+  });
+  return status;
 }
 
 }  // namespace
 
 Status decode(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes,
               Call& call) {
+  JAX_SAMPLE_TRY(decode_attributes(attributes, call.attributes));
   NamedBuffers operands, results;
-  JAX_SAMPLE_TRY(operands.fill(attributes, "operands", args.size(),
+  JAX_SAMPLE_TRY(operands.fill("operands", call.attributes.operands, args.size(),
                                [&](size_t at) { return *args.get<ffi::AnyBuffer>(at); }));
-  JAX_SAMPLE_TRY(results.fill(attributes, "results", rets.size(),
+  JAX_SAMPLE_TRY(results.fill("results", call.attributes.results, rets.size(),
                               [&](size_t at) { return **rets.get<ffi::AnyBuffer>(at); }));
-  if (const auto workspace = results.take("workspace")) {
-    call.workspace = workspace->untyped_data();
-    call.workspace_bytes = workspace->size_bytes();
-  }
-  int64_t noise_axes = 0;
-  JAX_SAMPLE_TRY(read_attribute(attributes, "noise_axes", noise_axes));
+  for_each_workspace(call.workspaces, [&](const char* name, Workspace& workspace) {
+    if (const auto buffer = results.take(name)) {
+      workspace = {buffer->untyped_data(), buffer->size_bytes()};
+    }
+  });
   Decoder decoder(operands, results, call.problem);
-  JAX_SAMPLE_TRY(decoder.batch(noise_axes));
+  JAX_SAMPLE_TRY(decoder.batch(call.attributes.noise_axes));
   JAX_SAMPLE_TRY(decode_buffers(decoder, call.problem));
   JAX_SAMPLE_TRY(operands.check_all_taken());
   JAX_SAMPLE_TRY(results.check_all_taken());
-  JAX_SAMPLE_TRY(decode_options(attributes, call.problem));
-  return choose_task(call.problem);
+  return set_options(call.attributes, call.problem);
 }
 
 ffi::Error to_ffi(const Status& status) {

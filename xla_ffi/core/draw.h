@@ -6,15 +6,15 @@
 
 namespace jax_sample {
 
-// A token ranked by its score.
+// A token's sort key by its score, which is z plus noise.
 using Candidate = SortKeyOf<float>;
 
 struct Draw {
   Scale<float> scale;
   Noise noise;
 
-  // An entry that the row's first token is sure to beat.
-  static JAX_SAMPLE_INLINE Candidate opening() { return Order<float>::at_least(Noise::kLeast); }
+  // A candidate that the row's first token is sure to beat, whatever its noise.
+  static JAX_SAMPLE_INLINE Candidate worst() { return Order<float>::at_least(Noise::kLeast); }
   static JAX_SAMPLE_INLINE float score(Candidate candidate) {
     return Order<float>::value(candidate);
   }
@@ -24,8 +24,9 @@ struct Draw {
     return scale.cut_at(min(score - noise.most(), 0.0f));
   }
 
-  // False only if the token cannot reach `score`. `tail_bits` is Noise::tail's bit pattern as a
-  // number, which is a lower bound of its logarithm, scaled and shifted. Takes scalars or vectors.
+  // False only if the token cannot reach `score`. The noise is at most -log(Noise::tail), and this
+  // needs no logarithm for that: a float's bit pattern, as a number, is at most
+  // 2^23 * (127 + log2 of the float). `tail_bits` is that number. It takes scalars or vectors.
   template <class Floats>
   JAX_SAMPLE_INLINE auto may_reach(float score, Floats logit, Floats tail_bits) const {
     constexpr float kRoundingMargin = 0.01f;
@@ -37,7 +38,7 @@ struct Draw {
     return Order<float>::sort_key(scale.z(logit) + noise.gumbel(token, u), token);
   }
 
-  // The better of `best` and this token's entry.
+  // The better of `best` and this token.
   JAX_SAMPLE_INLINE Candidate consider(Candidate best, float logit, int32_t token) const {
     const float u = noise.uniform(uint32_t(token));
     const bool may_win = may_reach(score(best), logit, float(bit_cast<int32_t>(noise.tail(u))));

@@ -1,4 +1,4 @@
-// The types that logits are stored in, and the types that they are ranked in.
+// The types that logits are stored in, and the types that they are compared in.
 #pragma once
 
 #include <type_traits>
@@ -53,36 +53,5 @@ auto with_logit_type(LogitType type, Function function) {
       return function(double{});
   }
 }
-
-// One row of a grammar engine's mask.
-struct Bitmask {
-  static constexpr int32_t kAbsent = -1;
-
-  const uint32_t* words;
-  int32_t word_count;
-
-  JAX_SAMPLE_INLINE bool present() const { return word_count != kAbsent; }
-
-  JAX_SAMPLE_INLINE uint32_t word(uint32_t number) const {
-    return number < uint32_t(word_count) ? words[number] : 0;
-  }
-
-  JAX_SAMPLE_INLINE bool allows(uint32_t token) const {
-    return !present() || (word(token / 32) >> (token % 32) & 1);
-  }
-};
-
-// One row of logits, in which forbidden tokens read as -inf.
-template <class Logit>
-struct LogitSource {
-  const Logit* data;
-  int32_t size;
-  Bitmask mask;
-
-  JAX_SAMPLE_INLINE ValueOf<Logit> at(uint32_t token) const {
-    const ValueOf<Logit> value = widen(data[token]);
-    return mask.allows(token) ? value : -kInfinity;
-  }
-};
 
 }  // namespace jax_sample

@@ -1,7 +1,7 @@
 // The one order of a row's tokens: higher logit first, then lower index.
-//
-// A token's rank packs both into an integer that is greater for an earlier token. Every filter
-// keeps a prefix of the order, so it comes down to a cut: the least rank that it keeps.
+// A token's sort key packs both into one integer, which is greater for an earlier token. No two
+// tokens of a row have the same key. Every filter keeps a prefix of the order, so it comes down to
+// a cut: the least key that it keeps.
 #pragma once
 
 #include <type_traits>
@@ -29,7 +29,7 @@ struct Order {
     return raw & kSign ? ~raw : raw | kSign;
   }
 
-  // As `key`, with a NaN of either sign above everything, so that a maximum finds it.
+  // As `bits`, with a NaN of either sign above everything, so that a maximum finds it.
   static JAX_SAMPLE_INLINE Bits bits_or_nan(Value value) {
     return value == value ? bits(value) : ~Bits(0);
   }
@@ -45,21 +45,21 @@ struct Order {
   static JAX_SAMPLE_INLINE Value value(SortKey key) { return value_of_bits(Bits(key >> 32)); }
   static JAX_SAMPLE_INLINE int32_t index(SortKey key) { return kLastIndex - uint32_t(key); }
 
-  // The least value above that of `rank`. NaN above +inf.
+  // The least value above that of `key`. It is NaN above +inf.
   static JAX_SAMPLE_INLINE Value value_above(SortKey key) {
     return value_of_bits(Bits(key >> 32) + 1);
   }
 
   // The cut that keeps every token of this value or more.
   static JAX_SAMPLE_INLINE SortKey at_least(Value value) { return sort_key(value, kLastIndex); }
-  // The greatest rank that a token of this value can have.
+  // The greatest key that a token of this value can have.
   static JAX_SAMPLE_INLINE SortKey at_most(Value value) { return sort_key(value, 0); }
 };
 
 template <class Value>
 using SortKeyOf = typename Order<Value>::SortKey;
 
-// A stretch of the order, both ends included.
+// A range of sort keys, with both ends included.
 template <class Value>
 struct Window {
   SortKeyOf<Value> lowest, highest;

@@ -61,7 +61,7 @@ JAX_SAMPLE_INLINE float accurate_log(float x) { return float(log(double(x))); }
 JAX_SAMPLE_INLINE float accurate_log1p(float x) { return float(log1p(double(x))); }
 #endif
 
-// The operations that a team of threads reduces with. All values are unsigned integers, so no
+// The operations that a group of threads reduces with. All values are unsigned integers, so no
 // result depends on the order of the reduction.
 struct Sum {
   template <class T>

@@ -1,28 +1,25 @@
-// What a row's threads all know, and must still know after the next pass.
+// What all of a row's threads know, and must still know after the next pass.
 //
-// The fused kernel keeps it in shared memory (cuda/cluster/row_state.cuh). Everything else uses
-// this one.
+// The cluster kernel keeps it in shared memory, because it has no registers to spare; see
+// cuda/cluster/row_state.cuh. All other code uses PlainRowState.
 #pragma once
 
 #include "core/sorted_row.h"
 
 namespace jax_sample {
 
-// The weight of a whole row at some temperature.
-struct WholeWeight {
-  Weight weight;
-  float temperature;
-};
-
 template <class Value>
 struct RowState {
+  // These belong to Rule.
   Scale<Value> filter;
   Prefix<Value> kept;
-  Draw draw;
   SortKeyOf<Value> top_k_cut, surely_kept;
-  Window<float> round;   // of the draw
-  WeightAndCount ahead;  // of top-p's bracket
-  WholeWeight whole;     // which top-p and the log-probabilities often both need
+
+  // These belong to StreamedRow.
+  Draw draw;
+  SortKeyOf<float> draw_cut;
+  Window<float> draw_window;      // the tokens of the draw's current round
+  WeightAndCount before_bracket;  // the tokens that rank before top-p's bracket
 };
 
 template <class Value>

@@ -1,50 +1,19 @@
 // The rule, for one row: from its settings to its cut, its token and its log-probabilities.
+// Every native route runs this. All of a row's threads run it in step and reach the same decisions.
+// `Row` is a StreamedRow, the CUB pipeline's sorted row, or a row of the tiled route. It has:
 //
-// Every native implementation runs this. `Row` is a StreamedRow or the CUB pipeline's sorted row.
-// All of a row's threads run it in step and reach the same decisions.
+//   lane(), lanes(), at(token), state(), maximum(), first()
+//   kSelects                                whether it can make top-k's and top-p's cuts. If so:
+//   with_top_k(k, scale, last_use, then)    see StreamedRow for these three
+//   nested_sums(outer, inner, scale)
+//   list_first(count, scale, emit)
 #pragma once
 
 #include "core/draw.h"
-#include "core/problem.h"
 #include "core/row_state.h"
+#include "core/settings.h"
 
 namespace jax_sample {
-
-// `max` is NaN if any logit is.
-template <class Value>
-JAX_SAMPLE_INLINE bool is_valid(const Settings& s, Value maximum) {
-  return maximum > -kInfinity && s.temperature >= 0 && s.top_p >= 0 && s.min_p >= 0 &&
-         s.min_p <= 1 && s.random_val >= 0 && s.random_val <= 1;
-}
-
-// Subnormal settings count as zero, as they do anyway on XLA's CPU threads.
-JAX_SAMPLE_INLINE bool is_zero(float setting) { return setting < FLT_MIN; }
-
-JAX_SAMPLE_INLINE bool is_greedy(const Settings& s) {
-  return is_zero(s.temperature) || s.top_k == 1 || is_zero(s.top_p) || is_zero(s.random_val);
-}
-
-// 0 if it is off.
-JAX_SAMPLE_INLINE int32_t top_k_of(const Problem& problem, const Settings& s) {
-  return s.top_k < problem.vocab ? max(s.top_k, 0) : 0;
-}
-
-JAX_SAMPLE_INLINE bool keeps_all(const Problem& problem, const Settings& s) {
-  return !is_greedy(s) && !top_k_of(problem, s) && s.top_p >= 1 && is_zero(s.min_p);
-}
-
-JAX_SAMPLE_INLINE float draw_temperature(const Settings& s) {
-  return is_zero(s.temperature) ? 1 : s.temperature;
-}
-
-JAX_SAMPLE_INLINE float filter_temperature(const Problem& problem, const Settings& s) {
-  return problem.temperature_last ? 1 : draw_temperature(s);
-}
-
-template <class Value>
-JAX_SAMPLE_INLINE SortKeyOf<Value> min_p_cut(const Settings& s, const Scale<Value>& filter) {
-  return is_zero(s.min_p) ? 0 : filter.cut_at(accurate_log(s.min_p));
-}
 
 template <Task kTask, class Row>
 class Rule {
@@ -66,14 +35,15 @@ class Rule {
   JAX_SAMPLE_INLINE Rule(const Problem& problem, uint32_t number, Row& row,
                          const Settings& settings, Value maximum)
       : problem_(problem), number_(number), row_(row), settings_(settings), state_(row.state()) {
-    const Scale<Value> filter(maximum, filter_temperature(problem, settings), problem.vocab);
-    state_.write([&](auto& state) { state.filter = filter, state.whole = {}; });
+    const Scale<Value> filter(maximum, filter_temperature(problem, settings),
+                              problem.vocab.weight_unit);
+    state_.write([&](auto& state) { state.filter = filter; });
   }
 
   JAX_SAMPLE_INLINE const Scale<Value>& filter() const { return state_->filter; }
 
   JAX_SAMPLE_INLINE Scale<Value> scale_at(float temperature) const {
-    return {filter().maximum, temperature, problem_.vocab};
+    return {filter().maximum, temperature, problem_.vocab.weight_unit};
   }
 
   JAX_SAMPLE_INLINE Draw draw() const {
@@ -82,7 +52,7 @@ class Rule {
 
   // The scale of the log-probabilities that were asked for.
   JAX_SAMPLE_INLINE Scale<Value> logprob_scale() const {
-    return scale_at(problem_.kind == LogprobKind::kRaw ? 1 : draw_temperature(settings_));
+    return scale_at(logprob_temperature(problem_, settings_));
   }
 
   // Only "filtered" needs the weight of the kept tokens. The others take any scale's count.
@@ -98,12 +68,14 @@ class Rule {
       const SortKey first = row_.first();
       token = Order<Value>::index(first);
       if (kTask == Task::kLogprobs) keep({first, {Weight(filter().unit), 1}});
+    } else if constexpr (!Row::kSelects) {
+      token = row_.draw(after_min_p({filter().finite_cut()}).cut, draw());
     } else {
       token = row_.with_top_k(top_k_of(problem_, settings_), filter(),
                               /*last_use=*/kTask == Task::kSample,
                               [&](auto& head, SortKey cut) { return choose(head, cut); });
     }
-    if (problem_.token && row_.lane() == 0) problem_.token[number_] = token;
+    if (row_.lane() == 0) problem_.token.set(number_, token);
     if constexpr (kTask == Task::kLogprobs) write_logprobs(token);
   }
 
@@ -130,9 +102,9 @@ class Rule {
     state_.write([&](auto& state) { state.kept = kept; });
   }
 
-  // Also forgets a tally that no longer holds, or is not on the scale that the report needs.
+  // This also forgets a sum that no longer holds, or is not on the scale that the results need.
   JAX_SAMPLE_INLINE Prefix<Value> after_min_p(Prefix<Value> kept) const {
-    const SortKey likely = min_p_cut(settings_, filter());
+    const SortKey likely = is_zero(settings_.min_p) ? 0 : filter().cut_at(min_p_least_z(settings_));
     const bool holds = kTask == Task::kLogprobs && likely <= kept.cut &&
                        sum_scale().temperature == filter().temperature;
     return {max(kept.cut, likely), holds ? kept.sum : WeightAndCount{}};
@@ -168,7 +140,7 @@ class Rule {
     });
     if (!draws()) return -1;
     while (true) {
-      const int32_t token = row.draw(draw());
+      const int32_t token = row.draw(state_->kept.cut, draw());
       if (state_->kept.cut >= state_->surely_kept) return token;
       const SortKey winner = Order<Value>::sort_key(row.at(token), token);
       if (winner >= state_->surely_kept) return token;
@@ -178,21 +150,21 @@ class Rule {
     }
   }
 
-  JAX_SAMPLE_INLINE bool draws() const { return kTask == Task::kSample || problem_.key.data; }
+  JAX_SAMPLE_INLINE bool draws() const { return kTask == Task::kSample || problem_.key; }
 
   JAX_SAMPLE_INLINE bool needs_cut() const {
     return kTask == Task::kLogprobs &&
            (problem_.num_kept || problem_.cut_logit || problem_.cut_index || wants_filtered());
   }
 
-  JAX_SAMPLE_INLINE bool wants_logprobs() const { return problem_.logprob || problem_.top_n; }
+  JAX_SAMPLE_INLINE bool wants_logprobs() const { return problem_.logprob || problem_.top_n(); }
 
   JAX_SAMPLE_INLINE bool wants_filtered() const {
     return wants_logprobs() && problem_.kind == LogprobKind::kFiltered;
   }
 
   JAX_SAMPLE_INLINE bool lacks_sum(const Prefix<Value>& kept) const {
-    return (problem_.num_kept || wants_filtered()) && kept.sum.count == 0;
+    return (problem_.num_kept && !kept.sum.count) || (wants_filtered() && !kept.sum.weight);
   }
 
   JAX_SAMPLE_INLINE void write_logprobs(int32_t drawn) {
@@ -204,12 +176,12 @@ class Rule {
     const NestedSums found =
         row_.nested_sums(wants_logprobs() && !wants_filtered() ? support : kNothing,
                          lacks_sum(known) ? cut : kNothing, scale);
-    const WeightAndCount kept = known.sum.count ? known.sum : found.inner;
+    const WeightAndCount kept = lacks_sum(known) ? found.inner : known.sum;
     if (row_.lane() == 0) {
-      if (p.num_kept) p.num_kept[number_] = int32_t(kept.count);
-      if (p.row_max) p.row_max[number_] = filter().maximum;
-      if (p.cut_logit) p.cut_logit[number_] = Order<Value>::value(cut);
-      if (p.cut_index) p.cut_index[number_] = Order<Value>::index(cut);
+      p.num_kept.set(number_, int32_t(kept.count));
+      p.row_max.set(number_, filter().maximum);
+      p.cut_logit.set(number_, Order<Value>::value(cut));
+      p.cut_index.set(number_, Order<Value>::index(cut));
     }
     if (!wants_logprobs()) return;
 
@@ -219,33 +191,32 @@ class Rule {
     };
 
     if (p.logprob && row_.lane() == 0) {
-      const int32_t token = p.read(p.given_token, number_, drawn);
-      const bool exists = token >= 0 && token < p.vocab;
-      p.logprob[number_] =
-          exists ? logprob_of(Order<Value>::sort_key(row_.at(token), token)) : kNaN;
+      const int32_t token = p.given_token ? *p.row_of(p.given_token, number_, 1) : drawn;
+      const bool exists = token >= 0 && token < p.vocab.size;
+      p.logprob.set(number_,
+                    exists ? logprob_of(Order<Value>::sort_key(row_.at(token), token)) : kNaN);
     }
-    if (p.top_n) {
-      const uint64_t first = uint64_t(number_) * p.top_n;
-      row_.list_first(p.top_n, filter(), [&](int32_t position, SortKey key) {
-        p.top_tokens[first + position] = Order<Value>::index(key);
-        p.top_logprobs[first + position] = logprob_of(key);
+    if (p.top_n()) {
+      row_.list_first(p.top_n(), filter(), [&](int32_t position, SortKey key) {
+        p.top_tokens.set(number_, position, Order<Value>::index(key));
+        p.top_logprobs.set(number_, position, logprob_of(key));
       });
     }
   }
 
   static JAX_SAMPLE_INLINE void write_invalid(const Problem& p, uint32_t number, Row& row) {
-    if (p.token && row.lane() == 0) p.token[number] = -1;
+    if (row.lane() == 0) p.token.set(number, -1);
     if constexpr (kTask == Task::kLogprobs) {
       if (row.lane() == 0) {
-        if (p.num_kept) p.num_kept[number] = 0;
-        if (p.row_max) p.row_max[number] = kNaN;
-        if (p.cut_logit) p.cut_logit[number] = kNaN;
-        if (p.cut_index) p.cut_index[number] = -1;
-        if (p.logprob) p.logprob[number] = kNaN;
+        p.num_kept.set(number, 0);
+        p.row_max.set(number, kNaN);
+        p.cut_logit.set(number, kNaN);
+        p.cut_index.set(number, -1);
+        p.logprob.set(number, kNaN);
       }
-      for (int64_t position = row.lane(); position < p.top_n; position += row.lanes()) {
-        p.top_tokens[uint64_t(number) * p.top_n + position] = -1;
-        p.top_logprobs[uint64_t(number) * p.top_n + position] = kNaN;
+      for (int64_t position = row.lane(); position < p.top_n(); position += row.lanes()) {
+        p.top_tokens.set(number, position, -1);
+        p.top_logprobs.set(number, position, kNaN);
       }
     }
   }

@@ -1,20 +1,21 @@
 // Selection and drawing on tokens that are already in order: a whole row after CUB's sort, or the
-// short list that a fused kernel has gathered.
+// short list that a StreamedRow has gathered.
 #pragma once
 
 #include "core/draw.h"
 
 namespace jax_sample {
 
-// A cut, and the tally of what it keeps. Its count is 0 if that is not known.
+// A cut, and the sums over what it keeps. A weight or a count of 0 means that it is not known.
 template <class Value>
 struct Prefix {
   SortKeyOf<Value> cut;
   WeightAndCount sum;
 };
 
-// `List` has size, rank(position) and cumulative(position), the running weight under `scale`.
-// `Group` is the threads that share the work: lane(), lanes(), count(flag) and reduce<Op>(value).
+// `List` has `size`, sort_key(position), and cumulative(position), which is the running weight at
+// the temperature given here. `Group` is the threads that share the work. It has lane(), lanes(),
+// count(flag) and reduce<Op>(value).
 template <class ValueType, class List, class Group>
 class SortedRow {
  public:
@@ -27,19 +28,19 @@ class SortedRow {
 
   JAX_SAMPLE_INLINE int32_t size() const { return list_.size; }
 
-  // The rank of token number `count`, counted from 1, or of the last if there are fewer.
+  // The key of token number `count`, counted from 1, or of the last if there are fewer.
   JAX_SAMPLE_INLINE SortKey nth(uint64_t count) const {
     return list_.sort_key(int32_t(min<uint64_t>(count, list_.size)) - 1);
   }
 
-  // The tokens up to the first whose running weight reaches `bar`.
+  // The tokens up to the first whose running weight reaches `threshold`.
   JAX_SAMPLE_INLINE Prefix<Value> prefix_reaching(Weight threshold) {
     const int32_t last =
         min(count_while([&](int32_t at) { return list_.cumulative(at) < threshold; }), size() - 1);
     return {list_.sort_key(last), {list_.cumulative(last), uint64_t(last) + 1}};
   }
 
-  // The same, for a bar that is `share` of the weight that `cut` keeps.
+  // The same, for a threshold that is `share` of the weight that `cut` keeps.
   JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, SortKey cut,
                                                  const Scale<Value>& scale) {
     return prefix_reaching(share_of(share, sum(cut, scale).weight));
@@ -56,7 +57,7 @@ class SortedRow {
   }
 
   JAX_SAMPLE_INLINE int32_t draw(SortKey cut, const Draw& draw) {
-    Candidate best = Draw::opening();
+    Candidate best = Draw::worst();
     for (int64_t at = group_.lane(); at < list_.size; at += group_.lanes()) {
       const SortKey key = list_.sort_key(at);
       if (key < cut) break;
@@ -65,7 +66,7 @@ class SortedRow {
     return Order<float>::index(group_.template reduce<Max>(best));
   }
 
-  // Calls emit(position, rank) once for each of the first `count` tokens.
+  // Calls emit(position, key) once for each of the first `count` tokens.
   template <class Emit>
   JAX_SAMPLE_INLINE void list_first(int32_t count, Emit emit) {
     for (int64_t at = group_.lane(); at < count; at += group_.lanes()) emit(at, list_.sort_key(at));

@@ -1,5 +1,7 @@
+// Success, or an error with its message.
 #pragma once
 
+#include <sstream>
 #include <string>
 
 namespace jax_sample {
@@ -13,8 +15,11 @@ struct [[nodiscard]] Status {
   bool ok() const { return code == kOk; }
 };
 
-inline Status invalid_argument(std::string message) {
-  return {Status::kInvalidArgument, std::move(message)};
+template <class... Parts>
+Status invalid_argument(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  return {Status::kInvalidArgument, message.str()};
 }
 
 #define JAX_SAMPLE_TRY(expression)                                            \

@@ -1,6 +1,30 @@
 // Selection and drawing without a sort, in passes over a row that stays where it is.
+// The passes themselves belong to the hardware: see cpu/passes.h and cuda/cluster/passes.cuh. All
+// of a row's threads call each method together, and get the same answer. A `Passes` has the types
+// Value and StateStorage (see core/row_state.h), and these methods:
 //
-// The passes themselves belong to the hardware: see cpu/passes.h and cuda/cluster/passes.cuh.
+//   lane(), lanes()         This thread's number among the row's threads, and their count.
+//   at(token)               One token's value.
+//   list_capacity()         How many tokens the short list holds.
+//   bin_bits()              log2 of the number of bins that find_bin has.
+//   writes_lists()          Whether this thread's copy of the list is the one to write out.
+//   pruning_pays()          Whether the row is long enough to be drawn from in two rounds.
+//   first(maximum)          The key of the first token in the order.
+//   bound_for_count(maximum, n)
+//                           A cut that keeps at least n tokens, and preferably few more.
+//   bracket(share, scale)   A window that holds top-p's cut over the whole row.
+//   gather(window)          Copies the window's tokens to the list, as far as they fit.
+//   sort(count, scale, last_use)
+//                           Sorts the list, and makes its running weights.
+//   sorted(count, temperature)
+//                           A SortedRow over the sorted list.
+//   find_bin(window, shift, measure, target)
+//                           Cuts the window into bins of 2^shift keys, from the highest key down,
+//                           and finds the one in which the running measure reaches the target.
+//   nested_sums(outer, inner, scale)
+//                           The sums over what each of two cuts keeps.
+//   draw_in_window(window, draw, best)
+//                           The better of `best` and the window's best candidate.
 #pragma once
 
 #include <utility>
@@ -13,14 +37,14 @@ namespace jax_sample {
 template <class Value>
 struct FirstPass {
   Value maximum;        // NaN if any logit is
-  int32_t winner = -1;  // of the draw, if the row has no filter and that pass could settle it
+  int32_t winner = -1;  // the token drawn, if the row has no filter and that pass could decide it
 };
 
 // What a cheap look at a row tells of top-p's cut.
 template <class Value>
 struct Bracket {
   Window<Value> window;   // holds the cut
-  SortKeyOf<Value> sure;  // tokens of this rank or more are kept
+  SortKeyOf<Value> sure;  // tokens with this key or more are kept
 };
 
 // What `gather` found in a window. `extent` is set only if the tokens overflowed the list.
@@ -42,7 +66,7 @@ class StreamedRow {
   using Value = typename Passes::Value;
   using SortKey = SortKeyOf<Value>;
   using Sorted = decltype(std::declval<Passes&>().sorted(0, 0.0f));
-  static constexpr bool kSorted = false;
+  static constexpr bool kSelects = true, kSorted = false;
 
   JAX_SAMPLE_INLINE StreamedRow(Passes& passes, FirstPass<Value> first)
       : passes_(passes), max_(first.maximum), winner_(first.winner) {}
@@ -56,9 +80,9 @@ class StreamedRow {
   JAX_SAMPLE_INLINE SortKey first() { return passes_.first(max_); }
 
   // Calls then(head, cut) with top-k's cut and the cheapest view of the tokens that it keeps: the
-  // sorted short list if that holds them all. `top_k` is 0 when it is off. With
-  // `last_use`, nothing follows but lane 0's result, so threads that the list does not need may
-  // end.
+  // sorted short list if that holds them all, or else this row. `top_k` is 0 when it is off.
+  // `last_use` promises that nothing follows but lane 0's result, so that the threads which the
+  // list does not need may end.
   template <class Then>
   JAX_SAMPLE_INLINE auto with_top_k(int32_t top_k, const Scale<Value>& scale, bool last_use,
                                     Then then) {
@@ -79,14 +103,8 @@ class StreamedRow {
   // Either cut may be Order::kNothing, if its figure is not wanted.
   JAX_SAMPLE_INLINE NestedSums nested_sums(SortKey outer, SortKey inner,
                                            const Scale<Value>& scale) {
-    const SortKey whole_row = Order<Value>::at_least(Order<Value>::kLowestFinite);
-    const bool remembered = outer == whole_row && scale.temperature == state_->whole.temperature;
-    outer = remembered ? inner : min(outer, inner);
-    const NestedSums found =
-        outer <= top() ? passes_.nested_sums(outer, inner, scale) : NestedSums{};
-    if (outer == whole_row)
-      state_.write([&](auto& state) { state.whole = {found.outer, scale.temperature}; });
-    return {remembered ? state_->whole.weight : found.outer, found.inner};
+    outer = min(outer, inner);
+    return outer <= top() ? passes_.nested_sums(outer, inner, scale) : NestedSums{};
   }
 
   // Brackets the token at which the running weight of the tokens before `cut` reaches `share`.
@@ -108,35 +126,37 @@ class StreamedRow {
   JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, SortKey cut,
                                                  const Scale<Value>& scale, Window<Value> window) {
     const NestedSums kept = nested_sums(cut, window.highest + 1, scale);
-    state_.write([&](auto& state) { state.ahead = kept.inner; });
+    state_.write([&](auto& state) { state.before_bracket = kept.inner; });
     const Weight threshold = share_of(share, kept.outer) - kept.inner.weight;
     const Found found = isolate(window, {scale, false}, threshold);
     const Prefix<Value> listed =
         passes_.sorted(found.count, scale.temperature).prefix_reaching(threshold - found.before);
-    return {listed.cut, found.narrowed ? WeightAndCount{} : state_->ahead + listed.sum};
+    const WeightAndCount sum = state_->before_bracket + listed.sum;
+    // Narrowing the window weighs the tokens that it passes over, but does not count them.
+    return {listed.cut, {sum.weight + found.before, found.narrowed ? 0 : sum.count}};
   }
 
-  // Draws from the tokens that the shelf has as kept.
-  JAX_SAMPLE_INLINE int32_t draw(const Draw& draw) {
+  // Draws from the tokens that `cut` keeps.
+  JAX_SAMPLE_INLINE int32_t draw(SortKey cut, const Draw& draw) {
     if (winner_ >= 0) return winner_;
     // The few heaviest tokens go first. Their best score puts most of the others out of reach.
     constexpr float kHeavyZ = -5, kDeepZ = -12;
-    const SortKey cut = state_->kept.cut;
     const bool deep = cut < draw.scale.cut_at(kDeepZ) && passes_.pruning_pays();
     const Window<float> first = {deep ? draw.scale.cut_at(kHeavyZ) : cut, top()};
-    state_.write([&](auto& state) { state.draw = draw, state.round = first; });
-    Candidate best = Draw::opening();
+    state_.write(
+        [&](auto& state) { state.draw = draw, state.draw_cut = cut, state.draw_window = first; });
+    Candidate best = Draw::worst();
     while (true) {
-      best = passes_.draw_in_window(state_->round, state_->draw, best);
-      const SortKey done = state_->round.lowest;
-      if (done == state_->kept.cut) return Order<float>::index(best);
-      const SortKey reach = max(state_->kept.cut, state_->draw.reach(Draw::score(best)));
+      best = passes_.draw_in_window(state_->draw_window, state_->draw, best);
+      const SortKey done = state_->draw_window.lowest;
+      if (done == state_->draw_cut) return Order<float>::index(best);
+      const SortKey reach = max(state_->draw_cut, state_->draw.reach(Draw::score(best)));
       if (reach >= done) return Order<float>::index(best);
-      state_.write([&](auto& state) { state.round = {reach, done - 1}; });
+      state_.write([&](auto& state) { state.draw_window = {reach, done - 1}; });
     }
   }
 
-  // Calls emit(position, rank) once for each of the first `count` tokens, a list's worth at a time.
+  // Calls emit(position, key) once for each of the first `count` tokens, a list's worth at a time.
   template <class Emit>
   JAX_SAMPLE_INLINE void list_first(int32_t count, const Scale<Value>& scale, Emit emit) {
     int32_t done = 0, ready = listed_;
@@ -173,7 +193,7 @@ class StreamedRow {
   JAX_SAMPLE_INLINE SortKey top() const { return Order<Value>::at_most(max_); }
 
   // Radix selection: narrows `window` around the token at which `measure` reaches `target` until
-  // its tokens fit the list, and sorts them. Ranks are distinct, so ties narrow like all else.
+  // its tokens fit the list, and sorts them. Keys are distinct, so ties narrow like all else.
   JAX_SAMPLE_INLINE Found isolate(Window<Value> window, const Measure<Value>& measure,
                                   Weight target, bool last_use = false) {
     Weight before = 0;

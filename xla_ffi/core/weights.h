@@ -19,14 +19,14 @@ struct WeightAndCount {
   }
 };
 
-// What two cuts keep, of which the inner one keeps less. One pass finds both.
+// The sums over what two cuts keep, of which the inner one keeps less. One pass finds both.
 struct NestedSums {
   Weight outer;
   WeightAndCount inner;
 };
 
-// The least whole weight that reaches `share` of `total`. At least 1: the first token always
-// counts.
+// The least whole weight that reaches `share` of `total`. It is at least 1, because the first token
+// is always kept.
 JAX_SAMPLE_INLINE Weight share_of(double share, Weight total) {
   return max<Weight>(min(Weight(ceil(share * double(total))), total), 1);
 }
@@ -80,24 +80,36 @@ JAX_SAMPLE_INLINE bool is_moderate(float temperature) {
   return 1e-20f < temperature && temperature < 1e20f;
 }
 
-// A row's maximum and a temperature above 0.
+// The fixed-point weight of a row's maximum. It is the largest power of two for which the weights
+// of `vocab` tokens still add up to at most 2^63. It stops at 2^46, because the GPU sums a weight
+// as two pieces of 23 bits, each of which must fit a float32's mantissa.
+inline float weight_unit_for(int32_t vocab) {
+  float unit = 0x1p46f;
+  while (double(unit) * vocab > 0x1p63) unit /= 2;
+  return unit;
+}
+
+// The least logit whose z, which is (logit - maximum) / temperature, is at least `least_z`.
+JAX_SAMPLE_INLINE float logit_at_z(float least_z, float maximum, float temperature) {
+  return fma_rounded_up(temperature, least_z, maximum);
+}
+
+// The softmax of one row before it is normalised: the row's maximum, and a temperature above 0.
 template <class Value>
 struct Scale {
   Value maximum;
   float temperature;
-  // log2(weight) = (logit * shrink - max * shrink) * rate. `shrink` is a power of two that keeps
-  // the gap and the rate within float32 for every temperature.
+  // log2(weight) = (logit * shrink - maximum * shrink) * rate. `shrink` is a power of two that
+  // keeps the gap and the rate within float32 for every temperature.
   float shrink, rate;
-  // The weight of the maximum: as large as lets a whole row's sum fit, and a weight two mantissas.
-  float unit;
+  float unit;  // the weight of the maximum, from weight_unit_for
 
   Scale() = default;
-  JAX_SAMPLE_INLINE Scale(Value maximum, float temperature, int32_t vocab)
-      : maximum(maximum), temperature(temperature) {
+  JAX_SAMPLE_INLINE Scale(Value maximum, float temperature, float unit)
+      : maximum(maximum), temperature(temperature), unit(unit) {
     const bool uniform = temperature == kInfinity;
     shrink = uniform ? 0x1p-64f : temperature > 1 ? 0.25f : 1.0f;
     rate = uniform ? 0x1p-100f : kLog2E * reciprocal(temperature * shrink);
-    unit = bit_cast<float>(uint32_t(127 + min(63 - bit_width(uint64_t(vocab - 1)), 46)) << 23);
   }
 
   JAX_SAMPLE_INLINE float z(float logit) const {
@@ -113,7 +125,7 @@ struct Scale {
   template <class Values>
   JAX_SAMPLE_INLINE Values log2_weight(Values logit) const {
     const Values exponent = (logit * shrink - maximum * shrink) * rate;
-    return exponent < 0.0f ? exponent : 0.0f;  // inf - inf is a maximum too
+    return exponent < 0.0f ? exponent : 0.0f;  // a NaN here is inf - inf, and so a maximum too
   }
 
   JAX_SAMPLE_INLINE float exp_z(Value logit) const {
@@ -134,7 +146,7 @@ struct Scale {
 
   // The cut that keeps every token whose z is finite and at least `least_z`, which is at most 0.
   JAX_SAMPLE_INLINE SortKeyOf<Value> cut_at(float least_z) const {
-    const float least = fma_rounded_up(temperature, least_z, maximum);
+    const float least = logit_at_z(least_z, maximum, temperature);
     return maximum < kInfinity && least > -FLT_MAX ? Order<Value>::at_least(least) : finite_cut();
   }
 };

@@ -194,7 +194,8 @@ int32_t filter_by_noise(const Logit* tile, uint32_t first, uint16_t* offsets, in
   const uint64_t counter = draw.noise.first_counter + first;
   memset(offsets + count, 0, kSpare * sizeof *offsets);
 
-  // Three plain loops: each keeps its constants in registers, and its iterations overlap.
+  // These are three plain loops, so that each keeps its constants in registers, and its iterations
+  // overlap.
   Logit logits[kTile + kSpare];
   for (int32_t at = 0; at < count + kLanes; ++at) logits[at] = tile[offsets[at]];
 
@@ -202,12 +203,14 @@ int32_t filter_by_noise(const Logit* tile, uint32_t first, uint16_t* offsets, in
   for (int32_t at = 0; at < count; at += kLanes) {
     const Words lo = load_words(offsets + at) + uint32_t(counter);
     const Words hi = uint32_t(counter >> 32) - Words(lo < uint32_t(counter));
-    store(bits + at, random_bits(draw.noise.key0, draw.noise.key1, hi, lo));
+    store(bits + at, draw.noise.bits_at(hi, lo));
   }
 
   int32_t passed = 0;
   for (int32_t at = 0; at < count; at += kLanes) {
-    const Floats tail = draw.noise.tail(uniform_of<Floats>(load<Words>(bits + at)));
+    const Ints steps = Ints(draw.noise.uniform_steps(load<Words>(bits + at)));
+    const Floats u = __builtin_convertvector(steps, Floats) * draw.noise.uniform_step();
+    const Floats tail = draw.noise.tail(u);
     const Floats tail_bits = __builtin_convertvector(Ints(tail), Floats);
     uint64_t lanes = lane_bits(draw.may_reach(score, load_floats(logits + at), tail_bits));
     for (; lanes; lanes &= lanes - 1) {

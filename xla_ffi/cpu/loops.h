@@ -41,9 +41,9 @@ struct TypedLoops {
   void (*forbid)(const Logit* tile, int32_t size, const uint32_t* words, Logit* out);
   // Raises maxima[i] to tile[i]. Returns whether the tile has a NaN.
   bool (*update_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
-  // Writes the offsets of the tokens that reach `floor`, and returns their number.
+  // Writes the offsets of the tokens that reach `threshold`, and returns their number.
   int32_t (*collect)(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16_t* offsets);
-  // NestedSums the tokens above `value`, and those equal to it up to offset `last`. Null for
+  // Sums over the tokens above `value`, and those equal to it up to offset `last`. It is null for
   // float64.
   WeightAndCount (*sum)(const Logit* tile, int32_t size, float value, int32_t last,
                         const Scale<float>& scale);

@@ -18,14 +18,15 @@ struct OneThread {
   }
 };
 
-template <class Logit>
+template <class Source>
 class Passes : public OneThread {
  public:
-  using Value = ValueOf<Logit>;
+  using Logit = typename Tiles<Source>::Logit;
+  using Value = typename Source::Value;
   using SortKey = SortKeyOf<Value>;
   using StateStorage = PlainRowState<Value>;
 
-  Passes(LogitSource<Logit> logits, const TypedLoops<Logit>& loops)
+  Passes(Source logits, const TypedLoops<Logit>& loops)
       : logits_(logits), loops_(loops), tiles_(logits, loops) {}
 
   uint32_t list_capacity() const { return kListCapacity; }
@@ -116,10 +117,12 @@ class Passes : public OneThread {
     WeightAndCount total = {};
     if constexpr (!Order<Value>::kWide) {
       if (cut == Order<float>::at_least(-FLT_MAX)) {
+        if (whole_row_temperature_ == scale.temperature) return whole_row_;
         tiles_.for_each([&](const Logit* tile, int32_t, int32_t size) {
           total = total + loops_.sum(tile, size, -FLT_MAX, size, scale);
         });
-        return total;
+        whole_row_temperature_ = scale.temperature;
+        return whole_row_ = total;
       }
     }
     collect_tiles(cut, [&](const Logit* tile, int32_t start, int32_t size, int32_t count) {
@@ -140,7 +143,7 @@ class Passes : public OneThread {
   // The index of token number `count`, in index order, among those that reach `value`.
   int32_t nth_reaching(Value value, int32_t count) {
     int32_t index = kLastIndex;
-    const auto threshold = Tiles<Logit>::threshold_of(value);
+    const auto threshold = Tiles<Source>::threshold_of(value);
     tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
       const int32_t found = count ? loops_.collect(tile, size, threshold, offsets_) : 0;
       for (int32_t at = 0; at < found && count; ++at) {
@@ -154,8 +157,8 @@ class Passes : public OneThread {
   // the tokens that `cut` keeps, and a few more.
   template <class Visit>
   void collect_tiles(SortKey cut, Visit visit) {
-    const auto with_ties = Tiles<Logit>::threshold_of(Order<Value>::value(cut));
-    const auto past_ties = Tiles<Logit>::threshold_above(cut >> 32);
+    const auto with_ties = Tiles<Source>::threshold_of(Order<Value>::value(cut));
+    const auto past_ties = Tiles<Source>::threshold_above(cut >> 32);
     tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
       const auto threshold = start > Order<Value>::index(cut) ? past_ties : with_ties;
       visit(tile, start, size, loops_.collect(tile, size, threshold, offsets_));
@@ -179,9 +182,12 @@ class Passes : public OneThread {
     }
   }
 
-  const LogitSource<Logit> logits_;
+  const Source logits_;
   const TypedLoops<Logit>& loops_;
-  Tiles<Logit> tiles_;
+  Tiles<Source> tiles_;
+  // Top-p and the log-probabilities often both need the sum over the whole row.
+  WeightAndCount whole_row_ = {};
+  float whole_row_temperature_ = 0;
   uint16_t offsets_[kTile + kSpare];
   SortKey list_[kListCapacity];
   Weight running_weights_[kListCapacity];

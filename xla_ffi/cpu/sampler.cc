@@ -20,11 +20,11 @@ struct Progress {
 }  // namespace
 
 void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
-  with_logit_type(problem.type, [&](auto logit) {
-    using Logit = decltype(logit);
-    Passes<Logit> passes(problem.logits_of<Logit>(number), loops);
+  with_source(problem, [&](auto source) {
+    using Source = decltype(source);
+    Passes<Source> passes(problem.logits_of<Source>(number), loops);
     StreamedRow row(passes, {passes.maximum()});
-    with_task<Logit>(problem.task, [&](auto task) {
+    with_task<typename Source::Value>(problem.task, [&](auto task) {
       Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row,
                                                         problem.settings_of(number));
     });
@@ -32,7 +32,7 @@ void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
 }
 
 void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
-  const int64_t rows = problem.batch.rows, row_work = problem.vocab + kWorkPerRow;
+  const int64_t rows = problem.batch.rows, row_work = problem.vocab.size + kWorkPerRow;
   const int64_t threads = std::min({pool.threads, rows, rows * row_work / kWorkPerThread});
   if (threads <= 1) {
     for (int64_t row = 0; row < rows; ++row) solve_row(problem, row, loops);

@@ -4,17 +4,18 @@
 #include <algorithm>
 #include <functional>
 
+#include "core/logit_source.h"
 #include "cpu/loops.h"
 
 namespace jax_sample::cpu {
 
-template <class Logit>
+template <class Source>
 class Tiles {
  public:
-  using Value = ValueOf<Logit>;
+  using Logit = typename Source::Stored;
+  using Value = typename Source::Value;
 
-  Tiles(LogitSource<Logit> logits, const TypedLoops<Logit>& loops)
-      : logits_(logits), loops_(loops) {}
+  Tiles(Source logits, const TypedLoops<Logit>& loops) : logits_(logits), loops_(loops) {}
 
   // Calls visit(tile, first token, padded size) for each tile.
   template <class Visit>
@@ -71,7 +72,7 @@ class Tiles {
         [threshold = threshold_of(value)](auto maximum) { return maximum >= threshold; });
   }
 
-  // A floor for `collect` that lets every logit of `value` or more through.
+  // A threshold for `collect` that lets every logit of `value` or more through.
   static Signed<Logit> threshold_of(Value value) {
     // -0 is 0, and so are subnormal numbers on a thread that flushes them.
     if (std::abs(value) < FLT_MIN) value = -FLT_MIN;
@@ -103,7 +104,7 @@ class Tiles {
 
   static Logit logit_of(Signed<Logit> x) { return bit_cast<Logit>(flip_negatives<Logit>(x)); }
 
-  const LogitSource<Logit> logits_;
+  const Source logits_;
   const TypedLoops<Logit>& loops_;
   int32_t groups_ = 0;
   alignas(64) Logit copy_[kTile];

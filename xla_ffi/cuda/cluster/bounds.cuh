@@ -7,7 +7,11 @@
 
 namespace jax_sample::cuda {
 
-// Far more than the rounding of the few float32 operations that make a bin's number.
+// A token's bin comes from its distance to the maximum, and a bin's edge is turned back into such a
+// distance. The two take at most six float32 roundings of 2^-24 each, or 4e-7 in all, so an edge
+// that is moved by this share of itself is on the safe side of every token. Subtracting it from the
+// maximum rounds once more, but rounding to the nearest float cannot step over a logit, which is a
+// float.
 constexpr float kEdgeMargin = 1e-5f;
 
 // A value that at least `count` tokens reach, because that many threads' maxima do. They are binned
@@ -30,11 +34,14 @@ JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Cluster& cluster, Value 
   return maximum - __int_as_float(kNearest + ((bin + 1) << shift)) * (1 + kEdgeMargin);
 }
 
-// Brackets top-p's cut from counts alone: a bin's tokens weigh between what its two edges do.
-// A token with weight B before it and R from it on is kept if (1 - share) * B < share * R.
-template <class Logit>
+// Brackets top-p's cut from a histogram of counts alone: each token of a bin weighs between what
+// the bin's two edges do. A token that has weight B before it, and weight R from itself on, is kept
+// if B < share * (B + R), which is (1 - share) * B < share * R. So the token is surely kept if that
+// holds for the highest B and the lowest R, and surely dropped if it fails for the lowest B and
+// highest R.
+template <class Source>
 JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& cluster,
-                                                     const Reader<Logit>& reader, float share,
+                                                     const Reader<Source>& reader, float share,
                                                      const Scale<float>& scale) {
   using Bins = Histogram<SortKeyOf<float>>;
   // Tokens past the last bin are not counted. Together they weigh under this much of 1 - share.
@@ -56,14 +63,20 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& clus
   });
   const uint32_t count = histogram.template total<uint32_t>(cluster);
 
-  // `heaviest` is above, and `lightness` times it below, the weight of every token of this bin.
+  // Every token of this thread's bin weighs less than `heaviest`, and more than `lightness` times
+  // that. Both leave a margin of 5e-4 on their side. The bins end before z = -41, even for 2^31
+  // tokens and the top-p nearest to 1. There __expf is off by 6e-6, a bin's edge by 41 * 4e-7, and
+  // Scale::weight by 1e-5, which makes under 4e-5 together.
   const float heaviest = __expf(-bin_depth * thread_number()) * 1.0005f;
   const float lightness = __expf(-bin_depth) * 0.999f;
   const RunningSum<float> weight = block.running_sum(count * heaviest);
+  // The running sum is a tree of at most 10 float32 additions, so it is off by under 1e-6 of the
+  // total. The exact steps also round each token's weight to a whole number, by at most half of 1.
   const float rounding = 1e-5f * weight.total + reader.size() / scale.unit;
   const auto surely_kept = [&](float before) {
     return rest * (before + rounding) < share * (lightness * (weight.total - before) - rounding);
   };
+  // The 1% on the uncounted tokens covers __logf and the same errors as above, many times over.
   const float most_after = weight.total - weight.through_mine + 1.01f * uncounted + rounding;
   const bool ends_nucleus =
       rest * (lightness * weight.through_mine - rounding) >= share * most_after;

@@ -1,8 +1,7 @@
 // The blocks of one row. On a card without clusters that is one block, and this adds nothing to it.
-//
-// Blocks talk by asynchronous stores into each other's shared memory, which a barrier there counts
-// by the byte. A cluster-wide barrier would also flush writes and empty L1, at several times the
-// cost.
+// Blocks exchange values by asynchronous stores into each other's shared memory, where a barrier
+// counts the bytes that have arrived. A cluster-wide barrier would also flush writes and empty L1,
+// at several times the cost.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -60,8 +59,20 @@ class ClusterLink {
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
                                      bytes);
     }
-    while (!ptx::mbarrier_try_wait_parity(barrier, phase)) {
+    // The values come from other blocks, so the wait must acquire at the cluster's scope. A plain
+    // acquire would also empty L1, where the row is. This relaxed wait and its fence order only
+    // shared memory, which is all that the blocks exchange.
+    const uint32_t address = __cvta_generic_to_shared(barrier);
+    for (uint32_t arrived = 0; !arrived;) {
+      asm volatile(
+          "{ .reg .pred done;"
+          "  mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%1], %2;"
+          "  selp.u32 %0, 1, 0, done; }"
+          : "=r"(arrived)
+          : "r"(address), "r"(phase)
+          : "memory");
     }
+    asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
     __syncwarp();
   }
 };

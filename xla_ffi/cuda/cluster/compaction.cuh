@@ -1,4 +1,4 @@
-// Finding the tokens of a row that can matter, and bringing them to full warps.
+// Compaction: finding the tokens of a row that can matter, and packing them into full warps.
 #pragma once
 
 #include "cuda/cluster/queue.cuh"
@@ -7,14 +7,14 @@
 namespace jax_sample::cuda {
 
 // Calls visit(Run, first token, marks) for the tokens in `marked`, and for those that
-// next(marked, whether any are queued) puts there until it returns false. They come singly through
-// the warp's queue, or, where nearly all are marked and `kRun` is above 1, in runs from where they
-// lie.
-template <int kRun, class Logit, class Next, class Visit>
-JAX_SAMPLE_INLINE void for_each_marked(const Reader<Logit>& reader, Marked marked, Next next,
+// next(marked, whether any are queued) puts there, until that returns false. Tokens usually come
+// one a lane, through the warp's queue. Where nearly all are marked and `kRun` is above 1, queueing
+// costs more than it saves, so each lane visits its own tokens, `kRun` at a time.
+template <int kRun, class Source, class Next, class Visit>
+JAX_SAMPLE_INLINE void for_each_marked(const Reader<Source>& reader, Marked marked, Next next,
                                        Visit visit) {
   constexpr uint32_t kDenseEighths = 5;
-  WarpQueue queue(shared_array<uint32_t>(SharedLayout<SortKeyOf<ValueOf<Logit>>>::kQueues));
+  WarpQueue queue(shared_array<uint32_t>(SharedLayout<SortKeyOf<typename Source::Value>>::kQueues));
   const auto token_of = [&](uint32_t mark) { return reader.token_of(marked.first_token, mark); };
   while (true) {
     while (queue.size() < kWarp) {
@@ -24,7 +24,7 @@ JAX_SAMPLE_INLINE void for_each_marked(const Reader<Logit>& reader, Marked marke
         break;
       }
       if constexpr (kRun > 1) {
-        const uint32_t anyones = __reduce_or_sync(kAllLanes, marked.bits);
+        const uint32_t anyones = warp_or(marked.bits);
         uint32_t runs = 0;
 #pragma unroll
         for (int at = 0; at < kRun; ++at) runs |= anyones >> at & ~0u / ((1u << kRun) - 1);
@@ -51,17 +51,19 @@ JAX_SAMPLE_INLINE void for_each_marked(const Reader<Logit>& reader, Marked marke
 
 // Marks the tokens in `window` and a few more, and visits them as above. Sections whose maximum
 // falls short are not read again.
-template <int kRun, class Logit, class Visit>
-JAX_SAMPLE_INLINE void for_each_near(const Reader<Logit>& reader,
-                                     const Window<ValueOf<Logit>>& window, Visit visit) {
-  using Value = ValueOf<Logit>;
+template <int kRun, class Source, class Visit>
+JAX_SAMPLE_INLINE void for_each_near(const Reader<Source>& reader,
+                                     const Window<typename Source::Value>& window, Visit visit) {
+  using Logit = typename Source::Stored;
+  using Value = typename Source::Value;
   // With fewer marks than this, a closer look costs more than it can save.
   constexpr int kManyMarks = 4;
   const Value least = Order<Value>::value(window.lowest);
-  const auto threshold = Packet<Logit>::threshold_of(least);
+  const auto threshold = reader.threshold(least);
   const uint32_t mine = reader.sections_reaching(least);
-  // Lanes go in step, which coalesces their loads, unless going alone saves many round trips.
-  const uint32_t anyones = __reduce_or_sync(kAllLanes, mine);
+  // If all lanes visit the same sections, their loads coalesce. Each goes through its own sections
+  // only if that saves a third of the trips to memory.
+  const uint32_t anyones = warp_or(mine);
   const bool alone = 3 * warp_reduce<Max>(uint32_t(__popc(mine))) <= 2 * __popc(anyones);
   uint32_t sections = alone ? mine : anyones, step = 0;
 
@@ -77,8 +79,9 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Logit>& reader,
     if (least == -kInfinity) {
       marks = reader.present(first);  // even a NaN, which counts as -inf if it is forbidden
     } else if (__popc(marks) >= kManyMarks) {
-      if (window.highest != Order<Value>::kNothing) {
-        const auto ceiling = Packet<Logit>::threshold_of(Order<Value>::value_above(window.highest));
+      // A transform's threshold is only a lower bound, so it cannot rule out the higher tokens.
+      if (Source::kPlain && window.highest != Order<Value>::kNothing) {
+        const auto ceiling = reader.threshold(Order<Value>::value_above(window.highest));
         marks &= ~Packet<Logit>::marks(loaded.packets, ceiling);
       }
       marks &= reader.allowed(first);
@@ -89,14 +92,14 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Logit>& reader,
   for_each_marked<kRun>(reader, reader.edge(), next, visit);
 }
 
-// Calls visit(logit, token, rank) for the tokens in `window`, which may end in Order::kNothing.
-template <class Logit, class Visit>
-JAX_SAMPLE_INLINE void for_each_in(const Reader<Logit>& reader,
-                                   const Window<ValueOf<Logit>>& window, Visit visit) {
+// Calls visit(logit, token, sort key) for the tokens in `window`, which may end in Order::kNothing.
+template <class Source, class Visit>
+JAX_SAMPLE_INLINE void for_each_in(const Reader<Source>& reader,
+                                   const Window<typename Source::Value>& window, Visit visit) {
   for_each_near<1>(reader, window, [&](Run<1>, uint32_t token, bool marked) {
     if (!marked) return;
     const auto logit = reader.at(token);  // from L1, where the load that marked it left it
-    const auto key = Order<ValueOf<Logit>>::sort_key(logit, token);
+    const auto key = Order<typename Source::Value>::sort_key(logit, token);
     if (window.contains(key)) visit(logit, token, key);
   });
 }

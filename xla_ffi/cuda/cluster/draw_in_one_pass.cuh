@@ -10,32 +10,23 @@
 
 namespace jax_sample::cuda {
 
-struct alignas(16) BestAndMax {
-  ApproxBest best;
-  uint32_t max_bits;
-};
-
-template <>
-JAX_SAMPLE_INLINE BestAndMax warp_reduce<Max, BestAndMax>(BestAndMax own) {
-  return {warp_reduce<Max>(own.best), warp_reduce<Max>(own.max_bits)};
-}
-
-// Also does the work of Reader::scan_maxima, whose result it leaves in `thread_max`.
-template <class Logit>
-JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Logit>& reader,
+// This also does the work of Reader::scan_maxima, whose result it leaves in `thread_max`.
+template <class Source>
+JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Source>& reader,
                                                     Noise noise, float temperature,
                                                     float& thread_max) {
   using Keys = Order<float>;
-  // Sharing a lead takes as long as hashing this many tokens a thread would save.
+  using Packets = Packet<typename Source::Stored>;
+  // With up to this many tokens a thread, hashing them all is quicker than sharing a best score.
   constexpr uint32_t kFewTokens = 16;
-  noise.high = false;
+  noise = noise.as_low();
   const float rate = kLog2E * reciprocal(temperature),
               logits_per_score = temperature * (1 / kLog2E);
   ApproxArgmax argmax(noise);
 
-  // Every token of the opening is hashed, to find a lead that prunes the rest.
+  // Each thread hashes all of its first packet, to get a best score that prunes the rest.
   const bool few = reader.size() <= kFewTokens * Cluster::lanes();
-  const uint32_t opening = few ? ~0u : (1u << reader.kTokens) - 1;
+  const uint32_t unpruned = few ? ~0u : (1u << reader.kTokens) - 1;
   uint32_t load = 0, section = 0, step = 0;
   float best = -FLT_MAX, highest_queued = -kInfinity, section_max = -kInfinity;
   thread_max = -kInfinity;
@@ -50,7 +41,8 @@ JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Log
     const auto loaded = reader.fetch(first);
     if (!few) {
       const uint32_t key = warp_reduce<Max>(Keys::bits(fmaxf(best, argmax.best_estimate())));
-      // Likely tokens come early, so the lead settles, and is shared ever more rarely.
+      // Likely tokens come early, so the best score soon stops rising. The warp shares it at every
+      // load, and the whole cluster only at loads 0, 1, 2, 4, 8 and so on.
       best = Keys::value_of_bits(number & (number - 1) ? key : cluster.reduce<Max>(key));
     }
 
@@ -64,29 +56,30 @@ JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Log
     if (few) return true;
 
     const float own_highest = number || any_queued ? load_max : later_max;
-    const float highest = Keys::value_of_bits(warp_reduce<Max>(Keys::bits(own_highest)));
+    const float highest =
+        reader.transform(Keys::value_of_bits(warp_reduce<Max>(Keys::bits(own_highest))));
     highest_queued = any_queued ? fmaxf(highest_queued, highest) : highest;
     const float least = fmaxf((best - noise.most() * kLog2E) * logits_per_score, -FLT_MAX);
     if (highest < least) return true;
     argmax.require_noise(best - highest_queued * rate);
-    const uint32_t marks = Packet<Logit>::marks(loaded.packets, Packet<Logit>::threshold_of(least));
-    marked = {marks & reader.present(first) & (number ? ~0u : ~opening), reader.first_token(first)};
+    const uint32_t marks = Packets::marks(loaded.packets, reader.threshold(least));
+    marked = {marks & reader.present(first) & (number ? ~0u : ~unpruned),
+              reader.first_token(first)};
     return true;
   };
   const uint32_t first = reader.first_packet(0);
-  const Marked opened = {reader.present(first) & opening, reader.first_token(first)};
+  const Marked first_marked = {reader.present(first) & unpruned, reader.first_token(first)};
   for_each_marked<ApproxArgmax::kRun>(
-      reader, opened, next, [&](auto run, uint32_t first, uint32_t marks) {
+      reader, first_marked, next, [&](auto run, uint32_t first, uint32_t marks) {
         argmax.try_run<run.value>(reader, first, marks,
                                   [&](float logit, uint32_t) { return logit * rate; });
       });
 
-  thread_max = reader.with_edge(thread_max);
-  const BestAndMax result =
-      cluster.reduce<Max>(BestAndMax{argmax.best(), Keys::bits_or_nan(thread_max)});
+  thread_max = reader.with_edge(reader.transform(thread_max));
+  const BestAndMax result = cluster.reduce<Max>(BestAndMax::of(argmax.best(), thread_max));
   const bool certain =
       result.best.is_certain() && fabsf(result.best.estimate()) < ApproxBest::kLargestEstimate;
-  return {Keys::value_of_bits(result.max_bits), certain ? int32_t(result.best.token) : -1};
+  return {result.maximum(), certain ? int32_t(result.best.token) : -1};
 }
 
 }  // namespace jax_sample::cuda

@@ -6,11 +6,11 @@
 
 namespace jax_sample::cuda {
 
-template <class Logit>
-JAX_SAMPLE_INLINE ApproxBest best_in(const Reader<Logit>& reader, const Window<float>& window,
+template <class Source>
+JAX_SAMPLE_INLINE ApproxBest best_in(const Reader<Source>& reader, const Window<float>& window,
                                      const Draw& draw, Candidate best) {
   ApproxArgmax argmax(draw.noise);
-  if (best != Draw::opening()) {
+  if (best != Draw::worst()) {
     const float estimate = Draw::score(best) * kLog2E;
     argmax.require_noise(estimate - draw.scale.log2_weight(Order<float>::value(window.highest)));
     if (reader.lane() == 0) argmax.consider_estimate(estimate, Order<float>::index(best));
@@ -26,8 +26,8 @@ JAX_SAMPLE_INLINE ApproxBest best_in(const Reader<Logit>& reader, const Window<f
 }
 
 // The better of `best` and the window's best. Its token is exact, and its score within 0.001.
-template <class Logit>
-JAX_SAMPLE_INLINE Candidate draw_in_window(Cluster& cluster, const Reader<Logit>& reader,
+template <class Source>
+JAX_SAMPLE_INLINE Candidate draw_in_window(Cluster& cluster, const Reader<Source>& reader,
                                            const Window<float>& window, const Draw& draw,
                                            Candidate best) {
   const ApproxBest approx = cluster.reduce<Max>(best_in(reader.for_a_pass(), window, draw, best));
@@ -35,7 +35,8 @@ JAX_SAMPLE_INLINE Candidate draw_in_window(Cluster& cluster, const Reader<Logit>
   if (__builtin_expect(approx.is_certain(), true))
     return Order<float>::sort_key(score, approx.token);
 
-  // Exact scores decide, among the tokens before the window too.
+  // The estimates were ambiguous, so exact scores decide. The tokens before the window take part
+  // too, because `best` was only an estimate itself.
   best = Order<float>::at_least(score - 0.001f);
   for_each_in(
       reader.for_a_pass(), {window.lowest, Order<float>::kNothing},

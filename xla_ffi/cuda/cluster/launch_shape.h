@@ -29,10 +29,11 @@ enum class Work {
 inline Work likely_work(const Problem& p) {
   // Top-k and min-p that both vary by row suggest a server's batch, where some rows have neither.
   const bool mixed = p.top_k.axes && p.min_p.axes;
-  if (p.all_greedy || (!mixed && (p.top_k.data || (p.min_p.data && !p.top_p.data)))) {
+  if (p.all_greedy || (!mixed && (p.top_k || (p.min_p && !p.top_p)))) {
     return Work::kSparse;
   }
-  return p.key.data && !p.high_noise && !mixed && !p.top_p.data ? Work::kOnePass : Work::kDense;
+  return p.key && p.noise.mode == NoiseMode::kLow && !mixed && !p.top_p ? Work::kOnePass
+                                                                        : Work::kDense;
 }
 
 // The figures come from a sweep of all shapes on an H100, over the benchmark's grid.
@@ -41,12 +42,12 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   const int64_t rows = p.batch.rows, sms = device.sms;
   const Work work = likely_work(p);
   const bool sparse = work == Work::kSparse, many_rows = rows > sms;
-  const bool long_rows = row_bytes > 256 << 10, lists = p.top_k.data || p.task != Task::kSample;
+  const bool long_rows = row_bytes > 256 << 10, lists = p.top_k || p.task != Task::kSample;
   // The short list holds one token a thread, and ties can treble what it has to take.
-  const bool long_list = sparse ? bool(p.top_k.data) : work == Work::kDense && lists && many_rows;
+  const bool long_list = sparse ? bool(p.top_k) : work == Work::kDense && lists && many_rows;
   LaunchShape shape = {long_list ? 512 : 256, 1};
 
-  // A cluster of 16 takes up one of the chip's few groups of processors.
+  // A cluster of 16 takes up one of the chip's few groups of SMs.
   const bool widest = work == Work::kDense || (!long_list && (long_rows || rows <= 8));
   const int32_t most_blocks = std::min(device.cluster_blocks, widest ? 16 : 8);
   const auto split_while = [&](auto too_few) {
@@ -54,7 +55,7 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
       shape.cluster_blocks *= 2;
     }
   };
-  // To occupy idle processors:
+  // To occupy idle SMs:
   split_while([&](int64_t blocks) {
     const int64_t threads = 2 * blocks * shape.block_threads;
     return rows * threads <= sms * (sparse ? 512 : 1024) &&
@@ -73,7 +74,7 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
     if (!sparse) shape.block_threads = 512;
     if (!many_rows) shape.block_threads = 1024;
   } else if (sparse && !many_rows && 2 * rows > sms && row_bytes > 32 << 10) {
-    shape = {long_rows ? 1024 : 512, 1};  // a processor a row, with nothing to exchange
+    shape = {long_rows ? 1024 : 512, 1};  // an SM a row, with nothing to exchange
   } else if (!sparse && long_rows && 2 * rows * shape.cluster_blocks <= sms) {
     shape.block_threads = 512;
   }

@@ -17,14 +17,14 @@ struct StaticShared {
   uint32_t gathered;
 };
 
-template <class Logit>
+template <class Source>
 class Passes {
  public:
-  using Value = ValueOf<Logit>;
+  using Value = typename Source::Value;
   using SortKey = SortKeyOf<Value>;
   using StateStorage = WarpRowState<Value>;
 
-  JAX_SAMPLE_INLINE Passes(LogitSource<Logit> logits, StaticShared& shared, Block& block)
+  JAX_SAMPLE_INLINE Passes(Source logits, StaticShared& shared, Block& block)
       : reader_(logits), shared_(shared), block_(block), cluster_(block, shared.blocks) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return reader_.lane(); }
@@ -47,7 +47,7 @@ class Passes {
   }
 
   JAX_SAMPLE_INLINE FirstPass<Value> draw_in_one_pass(const Noise& noise, float temperature) {
-    cluster_.join();  // which empties L1
+    cluster_.join();  // Joining empties L1, so the prefetch is repeated.
     prefetch();
     return cuda::draw_in_one_pass(cluster_, reader_, noise, temperature, thread_max_);
   }
@@ -86,7 +86,7 @@ class Passes {
     return {total, {cluster_.reduce<Min>(extent.lowest), cluster_.reduce<Max>(extent.highest)}};
   }
 
-  // Sorts by counting the tokens ahead of each, with as many lanes to a token as the block can
+  // Sorts by counting the tokens ahead of each. Each token gets as many lanes as the block can
   // spare.
   JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
     const int helper_bits = min(bin_bits() - (32 - __clz(count - 1)), 5);
@@ -104,7 +104,8 @@ class Passes {
     if (item < count && (thread_number() & (helpers - 1)) == 0) list()[ahead] = key;
     __syncthreads();
 
-    // That frees the processor for other rows. A shared row has processors to spare.
+    // Ending the idle warps frees the SM for other rows. A row with several blocks means that the
+    // chip has SMs to spare, and its blocks must all stay while others may still write to them.
     if (last_use && !Cluster::is_shared()) block_.shrink_to(count);
     const bool listed = thread_number() < count;
     const Weight weight = listed ? scale.weight(Order<Value>::value(list()[thread_number()])) : 0;
@@ -165,7 +166,7 @@ class Passes {
     return reinterpret_cast<Weight*>(unsorted());
   }
 
-  Reader<Logit> reader_;
+  Reader<Source> reader_;
   StaticShared& shared_;
   Block& block_;
   Cluster cluster_;

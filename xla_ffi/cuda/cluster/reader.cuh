@@ -4,6 +4,7 @@
 // before and after it, its edges, are loaded singly, so that no load ever leaves the row.
 #pragma once
 
+#include "core/logit_source.h"
 #include "core/order.h"
 #include "cuda/cluster/cluster.cuh"
 #include "cuda/cluster/shared_memory.h"
@@ -16,10 +17,11 @@ struct Marked {
   uint32_t bits, first_token;
 };
 
-template <class Logit>
+template <class Source>
 class Reader {
  public:
-  using Value = ValueOf<Logit>;
+  using Logit = typename Source::Stored;
+  using Value = typename Source::Value;
   static constexpr int kTokens = Packet<Logit>::kTokens;
 
   struct Load {
@@ -29,7 +31,7 @@ class Reader {
 
     JAX_SAMPLE_INLINE bool has(int at) const { return int32_t(at * gap) < to_end; }
 
-    // The maximum of the packets from number `kFirst` on, or NaN.
+    // The stored maximum of the packets from number `kFirst` on, or NaN.
     template <int kFirst = 0>
     JAX_SAMPLE_INLINE Value max() const {
       Packet<Logit> highest = packets[kFirst];
@@ -41,12 +43,14 @@ class Reader {
     }
   };
 
-  JAX_SAMPLE_INLINE explicit Reader(LogitSource<Logit> logits)
-      : logits_{
-            opaque(logits.data), logits.size, {opaque(logits.mask.words), logits.mask.word_count}} {
+  JAX_SAMPLE_INLINE explicit Reader(Source logits)
+      : logits_{opaque(logits.data),
+                logits.size,
+                {opaque(logits.mask.words), logits.mask.word_count},
+                logits.transform} {
     const uint32_t misaligned = -reinterpret_cast<uintptr_t>(logits.data) % 16 / sizeof(Logit);
     head_ = min<uint32_t>(misaligned, logits.size);
-    middle_ = reinterpret_cast<const uint4*>(opaque(logits.data + head_));
+    middle_ = reinterpret_cast<const Packet<Logit>*>(opaque(logits.data + head_));
     packets_ = (logits.size - head_) / kTokens;
     // A cluster has a power of two of threads.
     loads_ = (packets_ + stride() - 1) >> (31 - __clz(stride()));
@@ -70,12 +74,18 @@ class Reader {
   JAX_SAMPLE_INLINE uint32_t section_loads() const { return section_loads_; }
   JAX_SAMPLE_INLINE Value at(uint32_t token) const { return logits_.at(token); }
 
+  JAX_SAMPLE_INLINE Value transform(Value stored) const { return logits_.transform(stored); }
+
+  // See packet_threshold.
+  JAX_SAMPLE_INLINE auto threshold(Value least) const { return packet_threshold(logits_, least); }
+
   // A run of tokens, with -inf for those whose bit in `marks` is clear.
   template <int kCount>
   JAX_SAMPLE_INLINE void read(uint32_t first, uint32_t marks, Value (&logits)[kCount]) const {
     const Logit* run = logits_.data + first;
 #pragma unroll
-    for (int at = 0; at < kCount; ++at) logits[at] = marks >> at & 1 ? widen(run[at]) : -kInfinity;
+    for (int at = 0; at < kCount; ++at)
+      logits[at] = marks >> at & 1 ? logits_.load(run + at) : -kInfinity;
     if (!logits_.mask.present()) return;
 #pragma unroll
     for (int at = 0; at < kCount; ++at) {
@@ -83,7 +93,7 @@ class Reader {
     }
   }
 
-  // A load is named by this thread's first packet in it.
+  // A load is kPacketsPerLoad packets of one thread, `lanes_` apart, and is named by the first.
   JAX_SAMPLE_INLINE uint32_t first_packet(uint32_t load) const { return load * stride() + lane_; }
 
   JAX_SAMPLE_INLINE uint32_t first_token(uint32_t packet) const { return head_ + packet * kTokens; }
@@ -129,8 +139,8 @@ class Reader {
     loaded.to_end = packets_ - first, loaded.gap = lanes_;
 #pragma unroll
     for (int at = 0; at < kPacketsPerLoad; ++at) {
-      loaded.packets[at] = bit_cast<Packet<Logit>>(
-          loaded.has(at) ? __ldg(middle_ + (first + at * lanes_)) : uint4{});
+      loaded.packets[at] =
+          loaded.has(at) ? load_packet(middle(first + at * lanes_)) : Packet<Logit>{};
     }
     return loaded;
   }
@@ -143,7 +153,7 @@ class Reader {
     return loaded;
   }
 
-  // Sends for this thread's first load and its edge.
+  // Prefetches this thread's first load and its edge.
   JAX_SAMPLE_INLINE void prefetch() const {
 #pragma unroll
     for (uint32_t at = 0, packet = lane_; at < kPacketsPerLoad; ++at, packet += lanes_) {
@@ -152,7 +162,8 @@ class Reader {
     if (edge().bits) prefetch_to_l1(logits_.data + edge().first_token);
   }
 
-  // The first pass. Returns this thread's maximum, or NaN, and notes that of each of its sections.
+  // The first pass. It returns this thread's maximum, or NaN, and stores that of each of its
+  // sections.
   JAX_SAMPLE_INLINE Value scan_maxima() {
     Value thread_max = -kInfinity;
     for (uint32_t section = 0, load = 0; load < loads_; ++section) {
@@ -164,16 +175,17 @@ class Reader {
       store_section_max(section, section_max);
       thread_max = max_or_nan(thread_max, section_max);
     }
-    return with_edge(thread_max);
+    return with_edge(transform(thread_max));
   }
 
+  // `maximum` is a stored value.
   JAX_SAMPLE_INLINE void store_section_max(uint32_t section, Value maximum) {
     section_max(section) = coarse_bits(maximum);
   }
 
   // A bit for each of this thread's sections that may hold `least` or more.
   JAX_SAMPLE_INLINE uint32_t sections_reaching(Value least) const {
-    const uint16_t threshold = coarse_bits(least);
+    const uint16_t threshold = coarse_bits(logits_.transform.stored_threshold(least));
     uint32_t sections = 0;
 #pragma unroll 1
     for (uint32_t section = 0; section * section_loads_ < loads_; ++section) {
@@ -182,9 +194,8 @@ class Reader {
     return sections;
   }
 
-  // Calls visit(logits, first token) on all of the row, with an array: a packet, or an edge's
-  // token. It goes backwards, because what the first pass read last is the likeliest to be cached
-  // still.
+  // Calls visit(logits, first token) on all of the row, with an array of a few tokens at a time. It
+  // goes backwards, because what the first pass read last is the likeliest to be cached still.
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_packet(Visit visit) const {
     constexpr int kRun = kTokens < 4 ? kTokens : 4;
@@ -203,7 +214,7 @@ class Reader {
           Value logits[kRun];
 #pragma unroll
           for (int token = 0; token < kRun; ++token)
-            logits[token] = loaded.packets[at].value(first + token);
+            logits[token] = transform(loaded.packets[at].value(first + token));
           visit(logits, first_token(first_packet(load) + at * lanes_) + first);
         }
       }
@@ -214,6 +225,10 @@ class Reader {
   static constexpr uint32_t kPacketMarks = (1u << kTokens) - 1;
 
   JAX_SAMPLE_INLINE uint32_t stride() const { return kPacketsPerLoad * lanes_; }
+
+  JAX_SAMPLE_INLINE const Logit* middle(uint32_t packet) const {
+    return reinterpret_cast<const Logit*>(middle_ + packet);
+  }
 
   static JAX_SAMPLE_INLINE void prefetch_to_l1(const void* address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
@@ -246,13 +261,13 @@ class Reader {
     return shared_array<uint16_t>(kOffset)[section * blockDim.x + thread_number()];
   }
 
-  LogitSource<Logit> logits_;
+  Source logits_;
   uint32_t lane_ = Cluster::lane(), lanes_ = Cluster::lanes();
-  const uint4* middle_;
+  const Packet<Logit>* middle_;
   uint32_t head_;           // tokens before the first aligned one
   uint32_t packets_;        // in the row's aligned middle
   uint32_t loads_;          // that each thread makes in a pass
-  uint32_t section_loads_;  // that share one noted maximum
+  uint32_t section_loads_;  // that share one section maximum
 };
 
 }  // namespace jax_sample::cuda

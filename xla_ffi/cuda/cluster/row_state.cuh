@@ -1,4 +1,4 @@
-// core/row_state.h in shared memory, with a copy for each warp so that a write needs no block
+// RowState in shared memory, with a copy for each warp so that a write needs no block
 // barrier.
 //
 // In registers each value would take a word from every lane, and some would be spilled to local

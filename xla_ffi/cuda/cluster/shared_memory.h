@@ -1,4 +1,4 @@
-// The fused kernel's dynamic shared memory, which grows with the block.
+// The cluster kernel's dynamic shared memory, which grows with the block.
 #pragma once
 
 #include <cstdint>

@@ -5,10 +5,11 @@
 
 namespace jax_sample::cuda {
 
-// A sum of a few weights, in two digits of 23 bits. Multiplications make them, and spare the
-// conversion to 64 bits, which is as slow as the exponential itself.
+// A sum of a few weights, in two pieces of 23 bits. Three multiply-adds make the pieces, whereas a
+// conversion from float to 64 bits would be as slow as the exponential itself.
 struct SplitWeight {
-  // Adding this leaves a whole number in a float's low bits. Its own bits are taken off at the end.
+  // Adding this to a float under 2^23 leaves its whole part in the low bits of the sum. The bits of
+  // the base itself pile up in `high` and `low`, and `whole` takes them off.
   static constexpr float kBase = 0x1p23f;
 
   uint32_t high, low;
@@ -28,11 +29,11 @@ struct SplitWeight {
   }
 };
 
-template <class Logit>
-JAX_SAMPLE_INLINE NestedSums sum_whole_row(const Reader<Logit>& reader,
-                                           SortKeyOf<ValueOf<Logit>> cut,
-                                           const Scale<ValueOf<Logit>>& scale) {
-  using Value = ValueOf<Logit>;
+template <class Source>
+JAX_SAMPLE_INLINE NestedSums sum_whole_row(const Reader<Source>& reader,
+                                           SortKeyOf<typename Source::Value> cut,
+                                           const Scale<typename Source::Value>& scale) {
+  using Value = typename Source::Value;
   const Value tied = Order<Value>::value(cut), above = Order<Value>::value_above(cut);
   // The cut keeps the ties before `ties_end`. Those in the packet that it splits are taken singly.
   const uint32_t ties_end = min<uint32_t>(max(Order<Value>::index(cut), -1) + 1u, reader.size());
@@ -57,7 +58,9 @@ JAX_SAMPLE_INLINE NestedSums sum_whole_row(const Reader<Logit>& reader,
     sum = {};
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
-      const uint32_t keeps = opaque<uint32_t>(logits[at] >= least);  // multiplies, not selects
+      const uint32_t keeps =
+          opaque<uint32_t>(logits[at] >= least);  // Hidden, so that the compiler multiplies by it:
+                                                  // selects would share the busier pipe.
       sum += {keeps * weights[at].high, keeps * weights[at].low}, terms += keeps;
     }
     kept += sum.whole(terms), count += terms;

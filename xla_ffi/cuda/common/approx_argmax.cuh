@@ -1,7 +1,10 @@
-// One thread's share of the draw, made on estimates, which spare it two accurate logarithms.
+// The argmax of the Gumbel draw, taken on estimates, which spare it two accurate logarithms a
+// token.
 //
-// Most tokens lose on their random bits alone, and the others get an estimate of their score, in
-// powers of two. Estimates never decide between close rivals: they only report that there are some.
+// Most tokens lose on their random bits alone. The others get an estimate of their score, divided
+// by log(2). Estimates never decide between two close scores: they only report that the result is
+// ambiguous, and the caller then draws again with exact scores. So the margins here are what makes
+// the draw exact, and each is derived where it stands.
 #pragma once
 
 #include "core/draw.h"
@@ -9,17 +12,20 @@
 
 namespace jax_sample::cuda {
 
-// The best of some tokens.
+// The best estimate among some tokens.
 struct alignas(8) ApproxBest {
-  static constexpr float kUnits = 0x1p16f;
+  static constexpr float kUnits = 0x1p16f;  // in one whole step of an estimate
   static constexpr uint32_t kZero = 1u << 31, kAmbiguous = 1u << 31;
-  // Up to this size, the rounding of an estimate is well within the slack of the pruning.
+  // Estimates that are made without the row's maximum can be far from 0, and hold only up to this
+  // size. A float32 below 4096 is rounded by at most 2^-13, so the handful of operations behind a
+  // decision to prune err by under 0.002. That is within kLog2WordRange's slack of 0.01, and within
+  // the slack of Noise::most, which is 0.025 in these terms.
   static constexpr float kLargestEstimate = 4096;
-  // log2 of the range of 32 random bits, and that slack.
-  static constexpr float kWholeTail = 32.01f;
+  // log2 of the number of 32-bit words, plus a slack for the rounding of the bounds that use it.
+  static constexpr float kLog2WordRange = 32.01f;
 
-  uint32_t level;  // the estimate in fixed point
-  uint32_t token;  // with kContested, if another is too close to call
+  uint32_t level;  // the estimate in fixed point, with kZero added so that it orders as unsigned
+  uint32_t token;  // with kAmbiguous set if another token's estimate is too close to tell
 
   static JAX_SAMPLE_INLINE uint32_t level_of(float estimate) {
     return __float2int_rn(estimate * kUnits) + kZero;
@@ -28,7 +34,15 @@ struct alignas(8) ApproxBest {
   JAX_SAMPLE_INLINE float estimate() const { return int32_t(level - kZero) * (1 / kUnits); }
   JAX_SAMPLE_INLINE bool is_certain() const { return !(token & kAmbiguous); }
 
-  // Two estimates err by under 10 units together, and by their own last rounding.
+  // Whether the exact scores could be in the other order. The margin has two parts.
+  //
+  // The noise: the inner logarithm in ApproxArgmax::consider is within 4e-5 of itself, which moves
+  // the outer one by 4e-5 / log(2), or 3.8 units. The outer logarithm's own error and the rounding
+  // to a level add about 1 more. So two estimates err by under 10 units together. The margin
+  // doubles that, which also covers the rounding of the exact float32 scores, at about 1 unit.
+  //
+  // The size: each estimate is rounded twice, as a product and as a sum, by at most 2^-24 of
+  // itself. For two estimates that makes 2^-22 of the level, and the margin is 2^-21 of it.
   JAX_SAMPLE_INLINE bool is_close(uint32_t lower_level) const {
     return level - lower_level <= 20 + (uint32_t(abs(int32_t(level - kZero) / 2)) >> 20);
   }
@@ -49,6 +63,24 @@ JAX_SAMPLE_INLINE ApproxBest warp_reduce<Max, ApproxBest>(ApproxBest own) {
   return best;
 }
 
+// The two things that a draw's first pass reduces, so that they take one barrier.
+struct alignas(16) BestAndMax {
+  ApproxBest best;
+  uint32_t max_bits;  // from Order::bits_or_nan
+
+  static JAX_SAMPLE_INLINE BestAndMax of(ApproxBest best, float maximum) {
+    return {best, Order<float>::bits_or_nan(maximum)};
+  }
+
+  JAX_SAMPLE_INLINE float maximum() const { return Order<float>::value_of_bits(max_bits); }
+};
+
+template <>
+JAX_SAMPLE_INLINE BestAndMax warp_reduce<Max, BestAndMax>(BestAndMax own) {
+  return {warp_reduce<Max>(own.best), warp_reduce<Max>(own.max_bits)};
+}
+
+// One thread's share of the draw.
 class ApproxArgmax {
  public:
   static constexpr int kRun = 4;  // tokens hashed side by side, to hide the hash's latency
@@ -63,13 +95,18 @@ class ApproxArgmax {
     return best;
   }
 
-  // From now on, only tokens whose noise may add `least` to their score are of interest.
+  // From now on, try_run passes over tokens whose noise cannot add `least` to their score.
   JAX_SAMPLE_INLINE void require_noise(float least) {
-    span_ = __float2uint_ru(fast_exp2(ApproxBest::kWholeTail - least) + 512);
-    least_bits_ = noise_.high ? 0 : ~span_;
+    required_ = bits_with_tail_under(ApproxBest::kLog2WordRange - least);
   }
 
-  // Hashes a run of tokens, and enters the marked ones if any has the noise required.
+  // False only if the random bits leave the estimate, logit * rate + noise, clearly below `score`.
+  JAX_SAMPLE_INLINE bool may_reach(float score, float logit, float rate, uint32_t bits) const {
+    return bits_with_tail_under(fmaf(logit, rate, ApproxBest::kLog2WordRange - score))
+        .contains(bits);
+  }
+
+  // Hashes a run of tokens, and considers the marked ones if any has the noise required.
   template <int kTokens, class Reader, class Log2Weight>
   JAX_SAMPLE_INLINE void try_run(const Reader& reader, uint32_t first, uint32_t marks,
                                  Log2Weight log2_weight) {
@@ -78,7 +115,7 @@ class ApproxArgmax {
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
       bits[at] = noise_.bits(uint64_t(first) + at);
-      may_win |= bits[at] - least_bits_ <= span_;
+      may_win |= required_.contains(bits[at]);
     }
     if (!may_win) return;
     float logits[kTokens];
@@ -90,11 +127,13 @@ class ApproxArgmax {
   }
 
   JAX_SAMPLE_INLINE void consider(float log2_weight, uint32_t token, uint32_t bits) {
-    // The noise is -log(-log(1 - tail)). Near 1 the fast logarithm is only within 2^-22, so below
-    // this tail the inner one is two terms of its series. Either way it is within 4e-5 of itself.
+    // The noise is -log(-log(1 - tail)). Near 1, the fast logarithm has an absolute error of 2^-22.
+    // From a tail of 2^-7 up, its result is at least 0.011, so that is 2.2e-5 of itself. Below, we
+    // take two terms of the series, whose remainder is tail^2 / 3, or under 2.1e-5 of itself. With
+    // the roundings around them, both are within 4e-5.
     constexpr float kSmallTail = 0x1p-7f;
-    float tail = noise_.tail(uniform_of<float>(bits));
-    if (noise_.high && tail < kSmallTail) tail = noise_.refined(token, tail);
+    float tail = noise_.tail(noise_.uniform_of(bits));
+    if (noise_.is_high() && tail < kSmallTail) tail = noise_.refined(token, tail);
     const float series = fmaf(tail, 0.5f * tail, tail);
     const float logarithm = fast_log2((1 - tail) + FLT_MIN) * (-1 / kLog2E);
     consider_estimate(log2_weight - fast_log2(tail < kSmallTail ? series : logarithm), token);
@@ -106,6 +145,12 @@ class ApproxArgmax {
   }
 
  private:
+  // The noise is at most -log2(tail), so a noise of n needs a tail of at most 2^-n. The argument is
+  // log2 of that tail times 2^32.
+  JAX_SAMPLE_INLINE BitsRange bits_with_tail_under(float log2_scaled_tail) const {
+    return noise_.with_tail_under(__float2uint_ru(fast_exp2(log2_scaled_tail)));
+  }
+
   static JAX_SAMPLE_INLINE float fast_log2(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -114,7 +159,7 @@ class ApproxArgmax {
   const Noise& noise_;
   float best_ = -kInfinity, runner_up_ = -kInfinity;
   uint32_t best_token_ = 0;
-  uint32_t least_bits_ = 0, span_ = ~0u;  // the random bits that give the noise required
+  BitsRange required_;
 };
 
 }  // namespace jax_sample::cuda

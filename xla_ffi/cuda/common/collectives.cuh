@@ -1,5 +1,4 @@
-// Threads that work on one row: a warp or a block, and their one reduction. fused/cluster.cuh
-// extends it to a cluster.
+// Reductions and scans over a warp and over a block. cluster/cluster.cuh extends them to a cluster.
 #pragma once
 
 #include <cub/warp/warp_scan.cuh>
@@ -11,11 +10,20 @@ namespace jax_sample::cuda {
 constexpr uint32_t kWarp = 32, kAllLanes = ~0u;
 constexpr uint32_t kMaxBlockThreads = 1024;
 
+// How many threads an SM holds, for launch bounds. Only the data-centre cards hold 2,048.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr uint32_t kSmThreads = 2048;
+#elif __CUDA_ARCH__ > 800
+constexpr uint32_t kSmThreads = 1536;
+#else
+constexpr uint32_t kSmThreads = 1024;
+#endif
+
 // A number of tokens that a thread works on together.
 template <int kTokens>
 using Run = std::integral_constant<int, kTokens>;
 
-// The same value, which the compiler no longer recognises. It would otherwise work out all that
+// The same value, hidden from the optimiser. The compiler would otherwise compute everything that
 // follows from it ahead of time, for passes that may never run, and spill registers to keep that.
 template <class T>
 JAX_SAMPLE_INLINE T opaque(T value) {
@@ -36,14 +44,37 @@ JAX_SAMPLE_INLINE T opaque(T value) {
 JAX_SAMPLE_INLINE uint32_t thread_number() { return opaque(threadIdx.x); }
 JAX_SAMPLE_INLINE uint32_t warp_lane() { return thread_number() % kWarp; }
 
-// Every lane gets the result. Hardware reduces 32-bit words, so wider values go piece by piece.
-// Never make a call the whole body of a condition: ptxas 13.0 can give it a stale predicate.
+// Combines all lanes' values by shuffles, in an order that is always the same.
+template <class T, class Combine>
+JAX_SAMPLE_INLINE T warp_butterfly(T value, Combine combine) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+JAX_SAMPLE_INLINE uint32_t warp_or(uint32_t bits) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(kAllLanes, bits);
+#else
+  return warp_butterfly(bits, [](uint32_t a, uint32_t b) { return a | b; });
+#endif
+}
+
+// Every lane gets the result. From Ampere on, hardware reduces 32-bit words, so wider values go
+// piece by piece. Never make a call the whole body of a condition: ptxas 13.0 can then give the
+// instruction a stale predicate.
 template <class Op, class T>
 JAX_SAMPLE_INLINE T warp_reduce(T value) {
-  if constexpr (std::is_same_v<T, uint32_t>) {
+  if constexpr (std::is_same_v<T, uint32_t> || std::is_same_v<T, int32_t>) {
+#if __CUDA_ARCH__ >= 800
     if constexpr (std::is_same_v<Op, Sum>) return __reduce_add_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Max>) return __reduce_max_sync(kAllLanes, value);
     if constexpr (std::is_same_v<Op, Min>) return __reduce_min_sync(kAllLanes, value);
+#else
+    return warp_butterfly(value, [](T a, T b) { return Op::apply(a, b); });
+#endif
   } else if constexpr (std::is_same_v<T, NestedSums>) {
     return {warp_reduce<Sum>(value.outer),
             {warp_reduce<Sum>(value.inner.weight), warp_reduce<Sum>(uint32_t(value.inner.count))}};
@@ -65,6 +96,15 @@ JAX_SAMPLE_INLINE T warp_reduce(T value) {
   }
 }
 
+// Maps a float's bits to an integer that orders as the float does, with a positive NaN on top. It
+// is its own inverse. Unlike Order::bits it keeps -0 below +0, which makes it cheaper.
+JAX_SAMPLE_INLINE int32_t ordered(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
+// This is NaN if any lane has the positive NaN that max_or_nan gives.
+JAX_SAMPLE_INLINE float warp_max(float value) {
+  return __int_as_float(ordered(warp_reduce<Max>(ordered(__float_as_int(value)))));
+}
+
 template <class T>
 JAX_SAMPLE_INLINE T warp_inclusive_sum(T value) {
   typename cub::WarpScan<T>::TempStorage unused;
@@ -77,7 +117,8 @@ struct RunningSum {
   T through_mine, total;
 };
 
-// One value from each warp or block. Two banks take turns, so that an exchange needs one barrier.
+// Shared memory for one value from each warp or block. Two banks take turns, so that a thread may
+// write the next value while others still read the last, and an exchange needs only one barrier.
 struct ReduceStorage {
   alignas(16) NestedSums banks[2][kWarp];  // the widest value
 
@@ -111,6 +152,12 @@ class Block {
     return warp_reduce<Op>(exchange(warp_reduce<Op>(value), Op::template identity<T>()));
   }
 
+  // This is NaN if any thread's value is.
+  template <class Value>
+  JAX_SAMPLE_INLINE Value max(Value value) {
+    return Order<Value>::value_of_bits(reduce<Max>(Order<Value>::bits_or_nan(value)));
+  }
+
   template <class T>
   JAX_SAMPLE_INLINE RunningSum<T> running_sum(T value) {
     const T in_warp = warp_inclusive_sum(value);
@@ -137,7 +184,8 @@ class Block {
 
   ReduceStorage& storage_;
   uint32_t threads_ = blockDim.x;
-  // The block's in the lowest bit, and its cluster's above: a second counter would be spilled.
+  // Bit 0 says which bank is the block's next. The higher bits count the cluster's exchanges. They
+  // belong in Cluster, but a second counter there was spilled to local memory.
   uint32_t turns_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// Sixteen bytes of logits, worked on in their own type.
+// Sixteen bytes of logits, worked on in their stored type. A LogitSource's transform comes after.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,9 +11,14 @@ namespace jax_sample::cuda {
 // A thread loads this many packets at once, and marks their tokens in one 32-bit word.
 constexpr int kPacketsPerLoad = 4;
 
+// The greater of the two, or a positive NaN if either is a NaN.
 JAX_SAMPLE_INLINE float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return a != a || b != b ? __int_as_float(INT32_MAX) : fmaxf(a, b);
+#endif
 }
 
 JAX_SAMPLE_INLINE double max_or_nan(double a, double b) { return a > b || a != a ? a : b; }
@@ -48,7 +53,7 @@ struct alignas(16) Packet {
 
   static JAX_SAMPLE_INLINE Threshold threshold_of(Logit value) { return value; }
 
-  // Bit i is set if token i of a load's packets reaches `floor`.
+  // Bit i is set if token i of a load's packets reaches `threshold`.
   static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Threshold threshold) {
     uint32_t marks = 0;
 #pragma unroll
@@ -121,5 +126,35 @@ struct alignas(16) Packet<Logit, true> {
     return __byte_perm(words[0], words[1], 0x5410) | __byte_perm(words[0], words[1], 0x7632);
   }
 };
+
+// The one vector read of logits. `first` must be on a 16-byte boundary.
+template <class Logit>
+JAX_SAMPLE_INLINE Packet<Logit> load_packet(const Logit* first) {
+  return bit_cast<Packet<Logit>>(__ldg(reinterpret_cast<const uint4*>(first)));
+}
+
+// Reads only the tokens from number `begin` up to `end`, one by one. The others are -inf.
+template <class Logit>
+JAX_SAMPLE_INLINE Packet<Logit> load_packet_in_part(const Logit* first, int32_t begin,
+                                                    int32_t end) {
+  Packet<Logit> forbidden = {};
+  forbidden.keep(0);
+  if (end <= 0) return forbidden;
+  struct Tokens {
+    Logit of[Packet<Logit>::kTokens];
+  } tokens = bit_cast<Tokens>(forbidden);
+#pragma unroll
+  for (int at = 0; at < Packet<Logit>::kTokens; ++at) {
+    if (begin <= at && at < end) tokens.of[at] = first[at];
+  }
+  return bit_cast<Packet<Logit>>(tokens);
+}
+
+// A threshold for Packet::marks that lets through every token whose value is `least` or more. If
+// the source has a transform, it may also let through a few that are just short of it.
+template <class Source>
+JAX_SAMPLE_INLINE auto packet_threshold(const Source& source, typename Source::Value least) {
+  return Packet<typename Source::Stored>::threshold_of(source.transform.stored_threshold(least));
+}
 
 }  // namespace jax_sample::cuda

@@ -15,8 +15,8 @@ JAX_SAMPLE_INLINE uint32_t grid_thread() { return blockIdx.x * blockDim.x + thre
 
 template <class Value>
 JAX_SAMPLE_INLINE Value logit_in(const Problem& problem, Chunk chunk, uint32_t index) {
-  return AnyLogits<Value>{problem, chunk.first_row + index / problem.vocab}.at(index %
-                                                                               problem.vocab);
+  return AnyLogits<Value>{problem, chunk.first_row + index / problem.vocab.size}.at(
+      index % problem.vocab.size);
 }
 
 // Keys whose stable descending sort keeps the rows in order and ranks each: the row's number from
@@ -29,7 +29,8 @@ __global__ void fill_keys(const __grid_constant__ Problem problem, Chunk chunk, 
   if (half == 0) indices[at] = at;
   const uint32_t index = indices[at];
   const uint64_t key = Order<Value>::bits_or_nan(logit_in<Value>(problem, chunk, index));
-  keys[at] = uint64_t(chunk.rows - 1 - index / problem.vocab) << 32 | uint32_t(key >> 32 * half);
+  keys[at] =
+      uint64_t(chunk.rows - 1 - index / problem.vocab.size) << 32 | uint32_t(key >> 32 * half);
 }
 
 template <class Value>
@@ -37,10 +38,10 @@ __global__ void weigh(const __grid_constant__ Problem problem, Chunk chunk, cons
                       Weight* weights) {
   const uint32_t at = grid_thread();
   if (at >= chunk.tokens) return;
-  const uint32_t row = at / problem.vocab;
-  const Value maximum = logit_in<Value>(problem, chunk, indices[row * problem.vocab]);
+  const uint32_t row = at / problem.vocab.size;
+  const Value maximum = logit_in<Value>(problem, chunk, indices[row * problem.vocab.size]);
   const float temperature = filter_temperature(problem, problem.settings_of(chunk.first_row + row));
-  const Scale<Value> scale(maximum, temperature, problem.vocab);
+  const Scale<Value> scale(maximum, temperature, problem.vocab.weight_unit);
   weights[at] = scale.weight(logit_in<Value>(problem, chunk, indices[at]));
 }
 
@@ -51,12 +52,16 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
          const Weight* running_weights) {
   __shared__ ReduceStorage storage;
   Block block(storage);
-  const uint32_t number = chunk.first_row + blockIdx.x, first = blockIdx.x * problem.vocab;
+  const uint32_t number = chunk.first_row + blockIdx.x, first = blockIdx.x * problem.vocab.size;
   const Weight before = first ? running_weights[first - 1] : 0;
   const Settings settings = problem.settings_of(number);
-  WholeSortedRow<Value> row(
-      {{problem, number}, indices + first, running_weights + first, first, before, problem.vocab},
-      block, filter_temperature(problem, settings));
+  WholeSortedRow<Value> row({{problem, number},
+                             indices + first,
+                             running_weights + first,
+                             first,
+                             before,
+                             problem.vocab.size},
+                            block, filter_temperature(problem, settings));
   Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
 }
 
@@ -81,7 +86,7 @@ __global__ void pick_greedy(const __grid_constant__ Problem problem, Chunk chunk
   if (at >= chunk.rows) return;
   const uint32_t number = chunk.first_row + at;
   const Value maximum = Order<Value>::value_of_bits(winners[at].value);
-  problem.token[number] = is_valid(problem.settings_of(number), maximum) ? winners[at].key : -1;
+  problem.token.set(number, is_valid(problem.settings_of(number), maximum) ? winners[at].key : -1);
 }
 
 }  // namespace jax_sample::cuda

@@ -6,6 +6,7 @@
 #include <cub/device/device_segmented_reduce.cuh>
 
 #include "cuda/sort/kernels.cuh"
+#include "cuda/sort/load_module.h"
 #include "cuda/sort/plan.h"
 
 namespace jax_sample::cuda {
@@ -22,10 +23,10 @@ template <class Value>
 class Pipeline {
  public:
   Pipeline(const Problem& problem, Chunk chunk, const SortWorkspace& layout, char* base,
-           cudaStream_t stream)
+           const Launcher& launcher)
       : problem_(problem),
         chunk_(chunk),
-        stream_(stream),
+        launcher_(launcher),
         keys_(reinterpret_cast<uint64_t*>(base + layout.keys[0]),
               reinterpret_cast<uint64_t*>(base + layout.keys[1])),
         indices_(reinterpret_cast<uint32_t*>(base + layout.indices[0]),
@@ -41,7 +42,7 @@ class Pipeline {
     JAX_SAMPLE_TRY(map("weighing", weigh<Value>, chunk_.tokens, indices_.Current(), weights));
     JAX_SAMPLE_TRY(call_cub("CUB's scan", [&](void* temporary, size_t& bytes) {
       return cub::DeviceScan::InclusiveSum(temporary, bytes, weights, weights, chunk_.tokens,
-                                           stream_);
+                                           launcher_.stream);
     }));
     const auto kernel = with_task<Value>(
         problem_.task, [](auto task) { return &pick<Value, decltype(task)::value>; });
@@ -63,7 +64,7 @@ class Pipeline {
       const int end_bit = half == kHalves - 1 ? 32 + row_bits : 32;
       JAX_SAMPLE_TRY(call_cub("CUB's sort", [&](void* temporary, size_t& bytes) {
         return cub::DeviceRadixSort::SortPairsDescending(
-            temporary, bytes, keys_, indices_, chunk_.tokens, first_bit, end_bit, stream_);
+            temporary, bytes, keys_, indices_, chunk_.tokens, first_bit, end_bit, launcher_.stream);
       }));
     }
     return {};
@@ -72,11 +73,11 @@ class Pipeline {
   Status run_greedy() {
     const thrust::counting_iterator<int32_t> counter(0);
     const auto keys = thrust::make_transform_iterator(counter, KeyOfLogit<Value>{problem_, chunk_});
-    const auto starts = thrust::make_transform_iterator(counter, RowStart{problem_.vocab});
+    const auto starts = thrust::make_transform_iterator(counter, RowStart{problem_.vocab.size});
     auto* winners = reinterpret_cast<Winner<Value>*>(keys_.Current());
     JAX_SAMPLE_TRY(call_cub("CUB's ArgMax", [&](void* temporary, size_t& bytes) {
       return cub::DeviceSegmentedReduce::ArgMax(temporary, bytes, keys, winners, chunk_.rows,
-                                                starts, starts + 1, stream_);
+                                                starts, starts + 1, launcher_.stream);
     }));
     return map("picking", pick_greedy<Value>, chunk_.rows, winners);
   }
@@ -96,8 +97,8 @@ class Pipeline {
   template <class Kernel, class... Arguments>
   Status launch(const char* action, Kernel kernel, uint32_t blocks, uint32_t threads,
                 Arguments... arguments) const {
-    const cudaLaunchConfig_t shape = {dim3(blocks), dim3(threads), 0, stream_};
-    return check(cudaLaunchKernelEx(&shape, kernel, problem_, chunk_, arguments...), action);
+    return launcher_.launch(action, address_of(kernel), {blocks, 1, threads}, problem_, chunk_,
+                            arguments...);
   }
 
   // One thread an item.
@@ -109,7 +110,7 @@ class Pipeline {
 
   const Problem& problem_;
   const Chunk chunk_;
-  const cudaStream_t stream_;
+  const Launcher launcher_;
   cub::DoubleBuffer<uint64_t> keys_;
   cub::DoubleBuffer<uint32_t> indices_;
   void* const temporary_;
@@ -118,21 +119,23 @@ class Pipeline {
 
 }  // namespace
 
-Status SortPlan::run(const Problem& problem, void* workspace, size_t workspace_bytes,
-                     cudaStream_t stream) const {
-  JAX_SAMPLE_TRY(shape_.check_fits(problem));
-  if (workspace_bytes < workspace_size()) {
-    return invalid_argument("the workspace has " + std::to_string(workspace_bytes) +
-                            " bytes, and the plan needs " + std::to_string(workspace_size()));
+Status SortPlan::run(const Problem& problem, Workspace workspace, const Launcher& launcher) const {
+  if (problem.batch.rows != rows_ || problem.vocab.size != vocab_ || problem.type != type_) {
+    return invalid_argument("the plan was created for another shape or type");
   }
-  char* base = static_cast<char*>(workspace) +
-               -reinterpret_cast<uintptr_t>(workspace) % SortWorkspace::kAlignment;
-  for (int64_t first = 0; first < shape_.rows; first += layout_.chunk_rows) {
-    const uint32_t rows = std::min(layout_.chunk_rows, shape_.rows - first);
-    const Chunk chunk = {uint32_t(first), rows, uint32_t(rows * shape_.vocab)};
-    JAX_SAMPLE_TRY(shape_.type == LogitType::kFloat64
-                       ? Pipeline<double>(problem, chunk, layout_, base, stream).run()
-                       : Pipeline<float>(problem, chunk, layout_, base, stream).run());
+  if (workspace.bytes < workspace_size()) {
+    return invalid_argument("the workspace has ", workspace.bytes, " bytes, and the plan needs ",
+                            workspace_size());
+  }
+  if (launcher.only_load) return load_module_of(address_of(weigh<float>));
+  char* base = static_cast<char*>(workspace.data) +
+               -reinterpret_cast<uintptr_t>(workspace.data) % SortWorkspace::kAlignment;
+  for (int64_t first = 0; first < rows_; first += layout_.chunk_rows) {
+    const uint32_t rows = std::min(layout_.chunk_rows, rows_ - first);
+    const Chunk chunk = {uint32_t(first), rows, uint32_t(rows * vocab_)};
+    JAX_SAMPLE_TRY(type_ == LogitType::kFloat64
+                       ? Pipeline<double>(problem, chunk, layout_, base, launcher).run()
+                       : Pipeline<float>(problem, chunk, layout_, base, launcher).run());
   }
   return {};
 }

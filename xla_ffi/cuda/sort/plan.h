@@ -1,7 +1,10 @@
+// The implementation "cub".
 #pragma once
 
+#include "core/problem.h"
 #include "core/sort_workspace.h"
-#include "cuda/errors.h"
+#include "core/workspace.h"
+#include "cuda/launcher.h"
 
 namespace jax_sample::cuda {
 
@@ -10,17 +13,17 @@ namespace jax_sample::cuda {
 class SortPlan {
  public:
   SortPlan(int64_t rows, int64_t vocab, LogitType type)
-      : shape_{rows, vocab, type}, layout_(rows, vocab) {}
+      : rows_(rows), vocab_(vocab), type_(type), layout_(rows, vocab) {}
 
   size_t workspace_size() const { return layout_.bytes; }
 
-  // Enqueues the work on `stream`, on the current device, and returns. The workspace may hold
+  // Enqueues the work on the current device, and returns. The workspace may hold
   // anything and start at any address.
-  Status run(const Problem& problem, void* workspace, size_t workspace_bytes,
-             cudaStream_t stream) const;
+  Status run(const Problem& problem, Workspace workspace, const Launcher& launcher) const;
 
  private:
-  PlanShape shape_;
+  int64_t rows_, vocab_;
+  LogitType type_;
   SortWorkspace layout_;
 };
 

@@ -7,17 +7,19 @@
 
 namespace jax_sample::cuda {
 
-// Reads any logit type, so that the pipeline is compiled once for each width of ranking.
+// Reads any logit type, so that the pipeline is compiled once for each type of Value.
 template <class Value>
 struct AnyLogits {
   const Problem& problem;
   uint32_t row;
 
   JAX_SAMPLE_INLINE Value at(uint32_t token) const {
-    if constexpr (Order<Value>::kWide) return problem.logits_of<double>(row).at(token);
-    if (problem.type == LogitType::kFloat16) return problem.logits_of<Float16>(row).at(token);
-    if (problem.type == LogitType::kBFloat16) return problem.logits_of<BFloat16>(row).at(token);
-    return problem.logits_of<float>(row).at(token);
+    if constexpr (Order<Value>::kWide) return problem.logits_of<LogitSource<double>>(row).at(token);
+    if (problem.type == LogitType::kFloat16)
+      return problem.logits_of<LogitSource<Float16>>(row).at(token);
+    if (problem.type == LogitType::kBFloat16)
+      return problem.logits_of<LogitSource<BFloat16>>(row).at(token);
+    return problem.logits_of<LogitSource<float>>(row).at(token);
   }
 };
 
@@ -44,6 +46,7 @@ class WholeSortedRow {
  public:
   using Value = ValueType;
   using Sorted = SortedRow<Value, WholeList<Value>, Block>;
+  static constexpr bool kSelects = true;
 
   JAX_SAMPLE_INLINE WholeSortedRow(WholeList<Value> list, Block& block, float temperature)
       : list_(list), sorted_(list, block, temperature) {}

@@ -1,21 +1,24 @@
-// The heats of a small batch: a block a tile, and every token hashed. With the whole chip at work,
-// that takes less time than finding out which tokens could be left out.
+// The partial draws of a small batch: a block a tile, and every token hashed. With the whole chip
+// at work, that takes less time than finding out which tokens could be left out.
 #pragma once
 
-#include "cuda/tiled/partial.cuh"
+#include "cuda/common/tile.cuh"
+#include "cuda/tiled/draw_params.cuh"
+#include "cuda/tiled/early_launch.cuh"
 
 namespace jax_sample::cuda {
 
-template <class Logit>
+template <class Source>
 __global__ void __launch_bounds__(kTileThreads)
-    block_partials(const __grid_constant__ TiledProblem problem) {
+    block_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
   let_reduction_start();
+  Block block(storage);
   const uint32_t number = blockIdx.y;
-  const Settings settings = problem.settings_of(number);
-  const TiledRow<Logit> row(problem, number);
-  BlockTile<Logit> tile(row, blockIdx.x);
-  const DrawParams params(problem, settings);
+  const Settings settings = problem.settings_of</*kFlat=*/true>(number);
+  const Source row = problem.logits_of<Source, /*kFlat=*/true>(number);
+  BlockTile<Source> tile(row, aligned_tile_start(row, blockIdx.x));
+  const DrawParams params(problem, number, settings);
 
   float maximum = -kInfinity;
 #pragma unroll
@@ -23,8 +26,7 @@ __global__ void __launch_bounds__(kTileThreads)
   ApproxBest best = {};
   if (!params.greedy) {
     if (params.filtered) {
-      Block block(storage);
-      const float least = params.least_kept(block_max(block, maximum));
+      const float least = params.least_kept(block.max(maximum));
 #pragma unroll
       for (float& logit : tile.logits) logit = logit >= least ? logit : -kInfinity;
     }
@@ -36,9 +38,9 @@ __global__ void __launch_bounds__(kTileThreads)
     }
     best = argmax.best();
   }
-  merge_in_block(best, maximum, /*for_all=*/false);
+  const BestAndMax all = block.reduce<Max>(BestAndMax::of(best, maximum));
   if (threadIdx.x == 0)
-    partials_of(problem, number)[blockIdx.x] = params.partial(row, best, maximum);
+    grid.draws_of(number)[blockIdx.x] = params.partial(row, all.best, all.maximum());
 }
 
 }  // namespace jax_sample::cuda

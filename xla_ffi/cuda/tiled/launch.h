@@ -1,21 +1,14 @@
-// The tiled draw, for calls with no cut to select. docs/fused-kernel.md is the guide to it.
+// The tiled route, for calls with no cut to select. docs/fused-kernel.md is the guide to it.
 #pragma once
 
-#include "cuda/errors.h"
+#include "cuda/dispatch.h"
+#include "cuda/launcher.h"
 
 namespace jax_sample::cuda {
 
-// Whether only a token is wanted, with no filter but min-p or with every row greedy, and each
-// operand is either shared by all rows or given for each.
-bool suits_tiles(const Problem& problem);
-
-struct TiledOverrides {
-  int64_t block_tiles = 0;  // 1 gives each tile a block; 0 leaves the choice to the launch
-  bool before_hopper = false;
-};
-
-// Enqueues the heats and the final. The problem must suit tiles, and have a row.
-Status launch_tiled(const Problem& problem, void* workspace, size_t workspace_bytes,
-                    TiledOverrides overrides, cudaStream_t stream);
+// Enqueues the partial draws and their reduction. The route must accept the problem, which must
+// have a row. An override of one tile a block gives each tile a whole block.
+Status launch_tiled_draw(const Problem& problem, const Workspaces& workspaces,
+                         LaunchOverrides overrides, const Launcher& launcher);
 
 }  // namespace jax_sample::cuda

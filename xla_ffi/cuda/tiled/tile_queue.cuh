@@ -1,13 +1,13 @@
 // The places of a tile's marked tokens, packed so that the hash runs on full warps.
 #pragma once
 
-#include "cuda/tiled/tile.cuh"
+#include "cuda/common/tile.cuh"
 
 namespace jax_sample::cuda {
 
 struct alignas(16) TileQueue {
   // Returns the number of tokens queued. Copies of the first fill up the last warp's worth.
-  // With `may_take_all`, the unmarked ones come too if sifting would cost more than it saves.
+  // With `may_take_all`, the unmarked ones come too if compaction would cost more than it saves.
   template <class Tile>
   JAX_SAMPLE_INLINE uint32_t fill(uint32_t marks, bool may_take_all) {
     constexpr uint32_t kMostCompacted = kTileTokens * 7 / 8, kFew = 160;

@@ -1,0 +1,11 @@
+// What Python needs to know about the handlers while it lowers a call. None of it needs a GPU.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace jax_sample {
+
+// Defines `buffers`, `workspaces` and the two functions that give a workspace's size.
+void define_descriptions(nanobind::module_& module);
+
+}  // namespace jax_sample

@@ -1,0 +1,113 @@
+// The table of a call's operands and results. The decoder, the fetch of a row's settings and the
+// choice of a route all follow it, and a test compares it with Python's.
+#pragma once
+
+#include "core/batch.h"
+
+namespace jax_sample {
+
+// A buffer's width is the size of the axis that follows the batch's.
+constexpr int32_t kAbsent = -1;    // the call has no such buffer
+constexpr int32_t kNoAxis = 0;     // in the table: a result that has the batch's shape
+constexpr int32_t kAnyWidth = -2;  // in the table: the caller chooses
+
+template <class T>
+struct Operand {
+  const T* data = nullptr;
+  AxisSet axes = 0;
+  int32_t width = kAbsent;
+
+  JAX_SAMPLE_INLINE explicit operator bool() const { return width >= 0; }
+};
+
+// A result has every row of the batch.
+template <class T>
+struct Result {
+  T* data = nullptr;
+  int32_t width = kAbsent;
+
+  JAX_SAMPLE_INLINE explicit operator bool() const { return width >= 0; }
+
+  // These do nothing if the result was not asked for.
+  JAX_SAMPLE_INLINE void set(uint32_t row, T value) const {
+    if (*this) data[row] = value;
+  }
+  JAX_SAMPLE_INLINE void set(uint32_t row, int32_t position, T value) const {
+    if (position < width) data[uint64_t(row) * width + position] = value;
+  }
+};
+
+// A row's small operands, as the caller gave them. One that was left out has the value here.
+struct Settings {
+  float temperature = 1;
+  int32_t top_k = 0;
+  float top_p = 1, min_p = 0, random_val = 1;
+  uint32_t key[2] = {};
+  // In a sharded batch, the row's number in the noise and the count of rows there.
+  uint32_t noise_place[2] = {};
+};
+
+struct Buffers {
+  Result<int32_t> token;
+  Operand<void> logits;
+  Operand<int32_t> bitmask;
+  Operand<uint32_t> key, noise_place;
+  Operand<float> temperature, top_p, min_p, random_val;
+  Operand<int32_t> top_k, given_token;
+
+  Result<int32_t> num_kept, cut_index, top_tokens;
+  Result<float> logprob, row_max, cut_logit, top_logprobs;
+};
+
+// Calls visit(name, operand, address of its value in `s`, width) for each member of Settings.
+template <class AnyBuffers, class Visit>
+JAX_SAMPLE_INLINE void for_each_setting(AnyBuffers& b, Settings& s, Visit visit) {
+  visit("key", b.key, s.key, 2);
+  visit("noise_place", b.noise_place, s.noise_place, 2);
+  visit("temperature", b.temperature, &s.temperature, 1);
+  visit("top_k", b.top_k, &s.top_k, 1);
+  visit("top_p", b.top_p, &s.top_p, 1);
+  visit("min_p", b.min_p, &s.min_p, 1);
+  visit("random_val", b.random_val, &s.random_val, 1);
+}
+
+// Calls visit(name, operand, width) for each operand.
+template <class AnyBuffers, class Visit>
+void for_each_operand(AnyBuffers& b, Visit visit) {
+  visit("logits", b.logits, kAnyWidth);
+  visit("bitmask", b.bitmask, kAnyWidth);
+  visit("given_token", b.given_token, 1);
+  Settings unused;
+  for_each_setting(b, unused, [&](const char* name, auto& operand, auto*, int32_t width) {
+    visit(name, operand, width);
+  });
+}
+
+// Calls visit(name, result, width) for each result.
+template <class AnyBuffers, class Visit>
+void for_each_result(AnyBuffers& b, Visit visit) {
+  visit("token", b.token, kNoAxis);
+  visit("logprob", b.logprob, kNoAxis);
+  visit("num_kept", b.num_kept, kNoAxis);
+  visit("row_max", b.row_max, kNoAxis);
+  visit("cut_logit", b.cut_logit, kNoAxis);
+  visit("cut_index", b.cut_index, kNoAxis);
+  visit("top_tokens", b.top_tokens, kAnyWidth);
+  visit("top_logprobs", b.top_logprobs, kAnyWidth);
+}
+
+// Whether the call has no buffer but those listed, which must be members of `b`. Code that takes
+// only some calls asks this, so that it turns down a new buffer instead of ignoring it.
+template <class... Members>
+bool has_only(const Buffers& b, const Members&... listed) {
+  bool only = true;
+  const auto check = [&](const char*, const auto& buffer, int32_t) {
+    const void* address = &buffer;
+    only &= buffer.width == kAbsent || ((address == &listed) || ...);
+  };
+  for_each_operand(b, check);
+  for_each_result(b, check);
+  return only;
+}
+
+}  // namespace jax_sample

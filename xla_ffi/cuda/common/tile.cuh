@@ -1,0 +1,121 @@
+// A tile of a row, which is kTileTokens consecutive tokens, in the registers of a block or of a
+// warp. Tokens that are forbidden or outside the row read as -inf, and no load leaves the row.
+#pragma once
+
+#include "core/logit_source.h"
+#include "core/tile_workspace.h"
+#include "cuda/common/collectives.cuh"
+#include "cuda/common/packet.cuh"
+
+namespace jax_sample::cuda {
+
+constexpr int32_t kTileThreads = 256;
+
+// The first token of a tile, if tiles start on 16-byte boundaries. It is negative if the row's
+// first tile starts before the row.
+template <class Source>
+JAX_SAMPLE_INLINE int32_t aligned_tile_start(const Source& row, uint32_t tile) {
+  const uint32_t address = reinterpret_cast<uintptr_t>(row.data);
+  return tile * kTileTokens - address % 16 / uint32_t(sizeof(*row.data));
+}
+
+template <class Source>
+JAX_SAMPLE_INLINE bool has_all(const Source& row, int32_t first, int32_t count) {
+  return row.has(first) && row.has(first + count - 1);
+}
+
+// A thread's share of a tile that a block of kTileThreads has loaded.
+template <class Source>
+struct BlockTile {
+  static constexpr int kTokens = kTileTokens / kTileThreads;
+
+  JAX_SAMPLE_INLINE BlockTile(const Source& row, int32_t start) : first(start + threadIdx.x) {
+    const auto* const own = opaque(row.data + first);
+#pragma unroll
+    for (int at = 0; at < kTokens; ++at) {
+      logits[at] = row.has(token(at)) ? row.load(own + at * kTileThreads) : -kInfinity;
+    }
+    if (!row.mask.present()) return;
+#pragma unroll
+    for (int at = 0; at < kTokens; ++at) {
+      if (!row.mask.allows(token(at))) logits[at] = -kInfinity;
+    }
+  }
+
+  JAX_SAMPLE_INLINE uint32_t token(int at) const { return first + at * kTileThreads; }
+
+  int32_t first;
+  float logits[kTokens];
+};
+
+// A lane's share of a tile that one warp has loaded: 32 stored logits, in packets dealt in turn.
+template <class Source>
+class WarpTile {
+  using Logit = typename Source::Stored;
+
+ public:
+  // The tile must start on a 16-byte boundary.
+  JAX_SAMPLE_INLINE WarpTile(const Source& row, int32_t start) {
+    const int32_t first = start + lane_offset();
+    if (__builtin_expect(has_all(row, start, kTileTokens), true)) {
+      const Logit* const own = row.data + first;
+#pragma unroll
+      for (int at = 0; at < kPackets; ++at) packets_[at] = load_packet(own + at * kStride);
+    } else {
+#pragma unroll
+      for (int at = 0; at < kPackets; ++at) packets_[at] = load_at_edge(row, first + at * kStride);
+    }
+    if (__builtin_expect(!row.mask.present(), true)) return;
+#pragma unroll
+    for (int at = 0; at < kPackets; ++at) {
+      const int32_t token = first + at * kStride, word = token >> 5;
+      packets_[at].keep(__funnelshift_r(row.mask.word(word), row.mask.word(word + 1), token));
+    }
+  }
+
+  // The lane's greatest stored logit, or NaN.
+  JAX_SAMPLE_INLINE float stored_max() const {
+    Packet<Logit> highest = packets_[0];
+#pragma unroll
+    for (int at = 1; at < kPackets; ++at) highest.max_with(packets_[at]);
+    return highest.max();
+  }
+
+  // A bit for each of the lane's tokens whose stored logit is `least` or more.
+  JAX_SAMPLE_INLINE uint32_t marks(float least) const {
+    const auto threshold = Packet<Logit>::threshold_of(least);
+    uint32_t marks = 0;
+#pragma unroll
+    for (int at = 0; at < kPackets; at += kPacketsPerLoad) {
+      marks |= Packet<Logit>::marks(packets_ + at, threshold) << at * kTokens;
+    }
+    return marks;
+  }
+
+  // A marked token's place in the tile is the sum of these two.
+  static JAX_SAMPLE_INLINE uint32_t lane_offset() { return threadIdx.x % kWarp * kTokens; }
+  static JAX_SAMPLE_INLINE uint32_t mark_offset(uint32_t mark) {
+    // This is mark / kTokens * kStride + mark % kTokens in two instructions. The product holds two
+    // copies of `mark`, and the mask takes the first term from the upper and the second from the
+    // lower.
+    return mark * (kWarp + 1) & (kTileTokens - kStride + kTokens - 1);
+  }
+
+  static JAX_SAMPLE_INLINE uint32_t place_of_first(uint32_t marks) {
+    return lane_offset() | mark_offset(__clz(__brev(marks)));
+  }
+
+ private:
+  static constexpr int kTokens = Packet<Logit>::kTokens, kStride = kWarp * kTokens;
+  static constexpr int kPackets = kTileTokens / kStride;
+
+  static JAX_SAMPLE_INLINE Packet<Logit> load_at_edge(const Source& row, int32_t first) {
+    const Logit* const own = opaque(row.data + first);
+    if (has_all(row, first, kTokens)) return load_packet(own);
+    return load_packet_in_part(own, -first, row.size - first);
+  }
+
+  Packet<Logit> packets_[kPackets];
+};
+
+}  // namespace jax_sample::cuda
