@@ -1,6 +1,7 @@
 """The token sampler for JAX: exact, sort-free, and the same token as `jax.random.categorical`."""
 
 from . import _jaxlib_version  # noqa: F401  Must come first: it refuses a jaxlib that is too old.
+from ._bitmask import pack_bitmask
 from ._logprobs import log_prob, sample_with_logprobs
 from ._penalties import apply_penalties
 from ._random_sample import random_sample, workspace_size
@@ -11,6 +12,7 @@ __all__ = [
     "apply_penalties",
     "filter_logits",
     "log_prob",
+    "pack_bitmask",
     "random_sample",
     "sample",
     "sample_with_logprobs",

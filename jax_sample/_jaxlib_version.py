@@ -1,13 +1,9 @@
-"""Refuses an old jaxlib before anything is registered with it.
-
-A handler built on newer FFI headers than the runtime's stops all of JAX's backend from starting.
-"""
+"""Refuses an old jaxlib, before the rest of the package fails on it in some obscure way."""
 
 import re
 
 import jaxlib.version
 
-# pyproject.toml builds against this version's headers.
 OLDEST = "0.10.2"
 
 

@@ -1,14 +1,15 @@
-"""What the primitives' operands need under `shard_map` and under explicit mesh axes."""
+"""What a call needs under `shard_map` and under explicit mesh axes."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ._request import Arrays
+from ._request import Arrays, Request
 
 Result = TypeVar("Result")
+Body = Callable[[Arrays, Request], Result]
 
 
 def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -21,17 +22,57 @@ def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def with_automatic_axes(body: Callable[[Arrays], Result], operands: Arrays, rank: int) -> Result:
-    """Under explicit mesh axes, lets XLA place the inside, and shards results as the batch is."""
-    shardings = [jax.typeof(x).sharding for x in operands.values()]
-    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+def with_whole_rows(array: jax.Array) -> jax.Array:
+    """Gathers the last axis, if an explicit mesh axis splits it."""
+    sharding = jax.typeof(array).sharding
+    if _spec(array)[-1] is None:
+        return array
+    return jax.reshard(array, sharding.update(spec=PartitionSpec(*_spec(array)[:-1])))
+
+
+def run_on_mesh(body: Body[Result], operands: Arrays, request: Request) -> Result:
+    """Runs `body`, which need know nothing of explicit mesh axes.
+
+    Under those, the results are sharded as the logits' batch is, or else as another operand's.
+    """
+    meshes = (jax.typeof(operand).sharding.mesh for operand in operands.values())
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
-        return body(operands)
-    logits_first = [jax.typeof(operands["logits"]).sharding, *shardings]
-    specs = (sharding.spec[:rank] for sharding in logits_first)
-    spec = next((spec for spec in specs if any(spec)), ())
-    sharding = NamedSharding(mesh, PartitionSpec(*spec))
-    result: Result = jax.sharding.auto_axes(body, axes=mesh.explicit_axes, out_sharding=sharding)(
-        operands
-    )
+        return body(operands, request)
+    specs = (_spec(x)[: len(request.batch)] for x in (operands["logits"], *operands.values()))
+    batch_spec = PartitionSpec(*next((spec for spec in specs if any(spec)), ()))
+    if getattr(jax.config, "jax_partitioning", False):  # Then JAX allows no automatic axes.
+        return _run_on_shards(body, operands, request, mesh, batch_spec)
+    result: Result = jax.sharding.auto_axes(
+        lambda arrays: body(arrays, request),
+        axes=mesh.explicit_axes,
+        out_sharding=NamedSharding(mesh, batch_spec),
+    )(operands)
     return result
+
+
+def _run_on_shards(
+    body: Body[Result], operands: Arrays, request: Request, mesh: Any, batch_spec: PartitionSpec
+) -> Result:
+    if "key" in operands and any(batch_spec):
+        operands = operands | {"noise_place": request.noise_place(operands)}
+
+    def spec_of(operand: jax.Array) -> PartitionSpec:
+        sizes = zip(batch_spec, operand.shape, request.batch, strict=False)
+        return PartitionSpec(*(axes if size == full else None for axes, size, full in sizes))
+
+    in_specs = {name: spec_of(operand) for name, operand in operands.items()}
+    own_rows = request.but(batch=NamedSharding(mesh, batch_spec).shard_shape(request.batch))
+    result: Result = jax.shard_map(
+        lambda arrays: body(arrays, own_rows),
+        mesh=mesh,
+        in_specs=(in_specs,),
+        out_specs=batch_spec,
+    )(jax.reshard(operands, {name: NamedSharding(mesh, spec) for name, spec in in_specs.items()}))
+    return result
+
+
+def _spec(array: jax.Array) -> tuple[Any, ...]:
+    """The explicit mesh axes that split each of the array's axes."""
+    spec = tuple(jax.typeof(array).sharding.spec)
+    return spec + (None,) * (array.ndim - len(spec))

@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
+from ._arguments.table import TINY
+
 Mode = Literal["low", "high"]
 
-_TINY = float(jnp.finfo(jnp.float32).tiny)
+# jax 0.12.2 has the option. A later jax that lacks it will have dropped the legacy numbers.
+_LEGACY_WITHOUT_OPTION = jax.__version_info__ < (0, 12, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,16 @@ class Noise:
     mode: Mode = "low"
     # Rows that differ along these batch axes take successive rows of their key's stream.
     axes: tuple[int, ...] = ()
+    # The random bits in a uniform number: 23, or 24 under `jax_legacy_random_uniform=False`.
+    uniform_bits: int = 23
+
+    @classmethod
+    def as_jax_is_set(cls, mode: Mode | None) -> "Noise":
+        """The noise that `jax.random.categorical` would use now."""
+        if mode is None:
+            mode = "high" if jax.config.jax_high_dynamic_range_gumbel else "low"  # type: ignore
+        is_legacy = getattr(jax.config, "jax_legacy_random_uniform", _LEGACY_WITHOUT_OPTION)
+        return cls(mode, uniform_bits=23 if is_legacy else 24)
 
     def along(self, axes: Any) -> "Noise":
         return dataclasses.replace(self, axes=tuple(axes))
@@ -38,17 +51,18 @@ class Noise:
 
     def uniform(self, key: jax.Array, row: jax.Array, column: jax.Array, width: int) -> jax.Array:
         """Elements `[row, column]` of `jax.random.uniform`."""
-        mantissa = bits(key, row, column, width) >> 9
-        return jax.lax.bitcast_convert_type(mantissa | 0x3F800000, jnp.float32) - 1
+        leading = bits(key, row, column, width) >> 32 - self.uniform_bits
+        return leading.astype(jnp.float32) * 2.0**-self.uniform_bits
 
     def gumbel(self, key: jax.Array, place: jax.Array, token: jax.Array, vocab: int) -> jax.Array:
         """The noise that `jax.random.categorical` gives these tokens."""
         row, rows = place[..., :1], place[..., 1:]
         u = self.uniform(key, row, token, vocab)
         if self.mode == "low":
-            return -jnp.log(-jnp.log(jnp.maximum(u, _TINY)))
+            return -jnp.log(-jnp.log(jnp.maximum(u, TINY)))
         # A small number gets more digits from a second array, which follows the first.
-        refined = u + 2**-23 * self.uniform(key, row + rows, token, vocab) + _TINY
+        step = 2.0**-self.uniform_bits
+        refined = u + step * self.uniform(key, row + rows, token, vocab) + step * step / 2
         return -jnp.log(-jnp.log1p(-jnp.where(u >= 0.5, u, refined)))
 
 
@@ -56,11 +70,13 @@ def bits(key: jax.Array, row: jax.Array, column: jax.Array, width: int) -> jax.A
     """Elements `[row, column]` of `jax.random.bits`. The last axis of `row` has size 1."""
     # The counter is row * width + column in 64 bits, which JAX may not have. So the product's high
     # word is put together from the 16-bit halves of its factors.
-    row_high, row_low, width_high, width_low = row >> 16, row & 0xFFFF, width >> 16, width & 0xFFFF
+    columns = jnp.array(width, jnp.uint32)
+    row_high, row_low = row >> 16, row & 0xFFFF
+    width_high, width_low = columns >> 16, columns & 0xFFFF
     middle = row_high * width_low + (row_low * width_low >> 16)
     high = row_high * width_high + (middle >> 16) + ((middle & 0xFFFF) + row_low * width_high >> 16)
-    low = row * width + column.astype(jnp.uint32)
-    first, second = _hash(key, high + (low < row * width).astype(jnp.uint32), low)
+    low = row * columns + column.astype(jnp.uint32)
+    first, second = _hash(key, high + (low < row * columns).astype(jnp.uint32), low)
     return first ^ second
 
 
@@ -72,6 +88,8 @@ def fold_in(key: jax.Array, word: Any) -> jax.Array:
 def threefry_words(key: jax.Array) -> jax.Array:
     """A key's two words. Any other kind of key is folded, word by word, into threefry's key 0."""
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if typed:
+        _mark_as_used(key)
     words = jax.random.key_data(key) if typed else key
     if words.shape[-1] == 2 and (not typed or jax.random.key_impl(key) == "threefry2x32"):
         return words
@@ -79,6 +97,14 @@ def threefry_words(key: jax.Array) -> jax.Array:
     for at in range(words.shape[-1]):
         folded = fold_in(folded, words[..., at : at + 1])
     return folded
+
+
+def _mark_as_used(key: jax.Array) -> None:
+    """`jax_debug_key_reuse` does not count reading a key's words, so this draws nothing from it."""
+    if key.ndim:
+        jax.vmap(_mark_as_used)(key)
+    else:
+        jax.random.bits(key, (0,), jnp.uint32)
 
 
 def _hash(key: jax.Array, high: Any, low: Any) -> list[jax.Array]:

@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from ._arguments import checks
 from ._arguments.convert import sending_settings
-from ._request import Shape
+from ._arguments.table import INPUTS
+from ._request import Arrays, Shape
 
 
 def apply_penalties(
@@ -16,9 +17,9 @@ def apply_penalties(
     output_counts: ArrayLike,
     prompt_mask: ArrayLike | None = None,
     *,
-    repetition: ArrayLike = 1.0,
-    presence: ArrayLike = 0.0,
-    frequency: ArrayLike = 0.0,
+    repetition: ArrayLike | None = 1.0,
+    presence: ArrayLike | None = 0.0,
+    frequency: ArrayLike | None = 0.0,
 ) -> jax.Array:
     """Returns float32 logits that discourage the tokens already seen.
 
@@ -30,14 +31,18 @@ def apply_penalties(
         presence: then subtracted from each generated token.
         frequency: then subtracted for each time that a token was generated.
 
-    Each penalty is a scalar or per row. The two arrays may be `[V]`, or have batch axes of size 1.
+    Each penalty is a scalar or per row, and None is off. An invalid traced one makes its row NaN.
+    The two arrays may be `[V]`, or have batch axes of size 1.
     """
     shape = checks.logits("logits", logits).shape
     _check_per_token("output_counts", output_counts, shape, "iu", "an integer type")
     if prompt_mask is not None:
         _check_per_token("prompt_mask", prompt_mask, shape, "b", "bool")
     given = {"repetition": repetition, "presence": presence, "frequency": frequency}
-    penalties = [checks.setting(name, value, shape[:-1]) for name, value in given.items()]
+    penalties = {
+        name: checks.setting(name, INPUTS[name].default if x is None else x, shape[:-1], len(shape))
+        for name, x in given.items()
+    }
     with sending_settings([logits, output_counts, prompt_mask]):
         return _apply(logits, output_counts, prompt_mask, penalties)
 
@@ -56,18 +61,22 @@ def _check_per_token(name: str, value: Any, shape: Shape, kinds: str, wanted: st
 
 @jax.jit
 def _apply(
-    logits: jax.Array, counts: jax.Array, prompt_mask: jax.Array | None, penalties: list[jax.Array]
+    logits: jax.Array, counts: jax.Array, prompt_mask: jax.Array | None, given: Arrays
 ) -> jax.Array:
-    repetition, presence, frequency = (
-        jax.lax.broadcast_to_rank(jnp.asarray(penalty, jnp.float32)[..., None], logits.ndim)
-        for penalty in penalties
+    penalties = {name: jnp.asarray(x, jnp.float32)[..., None] for name, x in given.items()}
+    valid = jnp.array(True)
+    for name, penalty in penalties.items():
+        valid = jax.lax.broadcast_to_rank(INPUTS[name].admits(penalty), logits.ndim) & valid
+    seen_in_prompt = jnp.array(False) if prompt_mask is None else prompt_mask
+    # Under explicit mesh axes, this also gives all of them one sharding, which `where` needs.
+    logits, counts, seen_in_prompt, valid, repetition, presence, frequency = jnp.broadcast_arrays(
+        logits.astype(jnp.float32),
+        counts.astype(jnp.float32),
+        seen_in_prompt,
+        valid,
+        *(penalties[name] for name in ("repetition", "presence", "frequency")),
     )
-    logits = logits.astype(jnp.float32)
-    counts = jax.lax.broadcast_to_rank(counts, logits.ndim).astype(jnp.float32)
-    seen = counts > 0
-    if prompt_mask is not None:
-        seen |= jax.lax.broadcast_to_rank(prompt_mask, logits.ndim)
-    logits = jnp.where(
-        seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
-    )
-    return logits - (frequency * counts + jnp.where(counts > 0, presence, 0))
+    discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = jnp.where((counts > 0) | seen_in_prompt, discouraged, logits)
+    logits -= frequency * counts + jnp.where(counts > 0, presence, 0)
+    return jnp.where(valid, logits, jnp.nan)

@@ -44,7 +44,8 @@ _compiled_bind = jax.jit(sample_p.bind, static_argnames=("names", "request"))
 
 
 def _evaluate(*operands: jax.Array, **parameters: Any) -> Any:
-    with jax.disable_jit(False):  # or this rule would call itself
+    # Each of these options can make `jit` run the primitive eagerly, which would call this again.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _compiled_bind(*operands, **parameters)
 
 

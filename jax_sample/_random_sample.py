@@ -22,7 +22,7 @@ def random_sample(
     random_val: ArrayLike,
     top_p: ArrayLike | None = 1.0,
     top_k: ArrayLike | None = 0,
-    temperature: ArrayLike = 1.0,
+    temperature: ArrayLike | None = 1.0,
     *,
     index_dtype: DTypeLike = jnp.int32,
     implementation: Implementation | None = None,
@@ -87,4 +87,6 @@ def workspace_size(
     checks.logits_type("logits", shape, _dtype("dtype", dtype))
     if checks.choice("implementation", implementation, (None, *get_args(Implementation))) != "cub":
         return 0
+    if modules.cpu is None:
+        raise ValueError(f"implementation='cub' cannot run. {modules.WHY_MISSING['cpu']}")
     return int(modules.cpu.sort_workspace_size(math.prod(shape[:-1]), shape[-1]))

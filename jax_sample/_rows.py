@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._arguments.table import OPERANDS
+from ._arguments.table import OPERANDS, TINY
 from ._request import Arrays, Request
 
 _FLOAT32 = jnp.finfo(jnp.float32)
-TINY = float(_FLOAT32.tiny)
 
 
 class Settings(NamedTuple):
@@ -34,8 +33,7 @@ class Settings(NamedTuple):
     def valid(self) -> jax.Array:
         valid = jnp.array(True)
         for name, value in self._asdict().items():
-            if allowed := OPERANDS[name].range:
-                valid &= allowed.contains(value)
+            valid &= OPERANDS[name].admits(value)
         return valid
 
     @property
@@ -71,10 +69,13 @@ def allowed_logits(operands: Arrays, first_token: Any = 0) -> jax.Array:
 
 def scaled(logits: jax.Array, row_max: jax.Array, temperature: jax.Array) -> jax.Array:
     """z, in float32."""
+    # Above temperature 1, a quarter of the gap is divided by a quarter of the temperature. Then the
+    # gap cannot overflow, nor can the reciprocal that XLA multiplies by underflow. Below it, a gap
+    # that overflows belongs to a z that is clamped anyway.
     temperature = temperature.astype(logits.dtype)
-    gap = logits - row_max
-    halves = (logits / 2 - row_max / 2) / temperature * 2
-    z = jnp.maximum(jnp.where(gap > -jnp.inf, gap / temperature, halves), float(_FLOAT32.min))
+    scale = jnp.where(temperature > 1, 0.25, jnp.ones_like(temperature))
+    z = (logits * scale - row_max * scale) / (temperature * scale)
+    z = jnp.maximum(z, float(_FLOAT32.min))
     z = jnp.where((logits == -jnp.inf) | (row_max == jnp.inf), -jnp.inf, z)
     return jnp.where(logits == row_max, 0, z).astype(jnp.float32)
 

@@ -18,7 +18,7 @@ def sample(
     key: ArrayLike,
     logits: ArrayLike,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: ArrayLike | None = 1.0,
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
@@ -32,21 +32,23 @@ def sample(
     """Draws a token from each row: `jax.random.categorical(key, filter_logits(logits, ...))`.
 
     A setting is a scalar, or an array of the batch's rank whose every axis is full or 1, and may be
-    traced. The token differs from exact arithmetic's only where that is within 1e-5 of a tie.
+    traced. None is off. The token differs from exact arithmetic's only where that is within 1e-5
+    of a tie.
 
     Args:
-        key: one key, or one for each row.
+        key: one key, or an array of the batch's rank. Rows share a key along its axes of size 1.
         logits: `[..., V]` in float16, bfloat16, float32 or float64, taken as float32.
         temperature: divides the logits. 0 is greedy.
         top_k: keeps the first k tokens, the lower index first among ties. Off if <= 0 or >= V.
         top_p: keeps tokens until they hold this share of the weight that top-k kept.
         min_p: keeps tokens with at least this share of the first token's probability.
         bitmask: int32 `[W]` or `[..., W]`. Bit `i % 32` of word `i // 32` allows token i.
+            Or booleans, one for each token.
         temperature_last: top-p and min-p weigh at temperature 1.
         shape: `(n, *batch)` draws n times from each row.
         mode: "low" or "high", the noise's range, as in `jax.random.categorical`.
         vocab_axis: inside `shard_map`, the mesh axis over which the vocabulary is split.
-        implementation: "fused", "cub" or "xla". None is "fused" where that is built.
+        implementation: "fused", "cub" or "xla". None is "fused" where that can run.
 
     Returns:
         int32 tokens of the batch's shape, or of `shape`. A row with a NaN, with no allowed logit
@@ -77,7 +79,7 @@ def solve_anywhere(operands: Arrays, request: Request) -> Arrays:
 def filter_logits(
     logits: ArrayLike,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: ArrayLike | None = 1.0,
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,

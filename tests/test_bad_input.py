@@ -19,6 +19,7 @@ GOOD = {
     "apply_penalties": {"logits": LOGITS, "output_counts": np.zeros(40, np.int32)},
     "verify_draft": {"key": KEY, "target_logits": LOGITS, "draft_tokens": TOKENS[:, :2]},
     "workspace_size": {"shape": (2, 3), "dtype": np.float32},
+    "pack_bitmask": {"allowed": LOGITS > 0},
 }
 
 BAD = {
@@ -35,7 +36,7 @@ BAD = {
             -1,
             -1e-60,
             np.nan,
-            None,
+            [[1], [1, 2]],
             "hot",
             1j,
             True,
@@ -44,12 +45,13 @@ BAD = {
             np.ones((2, 2)),
             np.array([[1], [-1]]),
         ],
-        "top_k": [2.0, 2.5, True, "5", np.ones(3, int)],
+        "top_k": [np.inf, np.nan, 2.5, [1, [2]], True, "5", np.ones(3, int)],
         "top_p": [-0.1, np.nan],
         "min_p": [-0.1, 1.1, np.nan],
         "bitmask": [
-            np.zeros(2, np.uint32),
-            np.zeros(40, bool),
+            np.zeros(2, np.int16),
+            np.zeros(39, bool),
+            np.zeros(40, np.int32),
             np.zeros((3, 2), np.int32),
             np.zeros((2, 2, 2), np.int32),
             np.zeros((), np.int32),
@@ -70,17 +72,18 @@ BAD = {
     "apply_penalties": {
         "output_counts": [LOGITS, TOKENS, np.zeros((3, 40), int), None],
         "prompt_mask": [np.zeros(40, int), np.zeros(39, bool)],
-        "repetition": [0, -1, np.nan, np.ones(2)],
+        "repetition": [0, -1, 1e-50, 1e-40, 1e40, np.nan, np.ones(2)],
         "presence": [np.nan],
-        "frequency": [np.inf],
+        "frequency": [np.inf, 1e40],
     },
     "verify_draft": {
         "target_logits": [LOGITS[0, 0], LOGITS[:, :0], TOKENS],
         "draft_tokens": [TOKENS, TOKENS[:1, :2], np.zeros((2, 2), np.float32)],
-        "draft_logits": [LOGITS, LOGITS[:, :2, :39]],
-        "temperature": [np.ones((2, 3))],
+        "draft_logits": [LOGITS, np.zeros((2, 2, 41), np.float32)],
+        "temperature": [np.full((2, 3), 0.5)],
         "bitmask": [np.zeros((2, 2), np.int32), np.zeros((2, 2, 2), np.int32)],
     },
+    "pack_bitmask": {"allowed": [TOKENS, np.array(True), [True]]},
     "workspace_size": {
         "shape": [(), (2, 0), 5],
         "dtype": [np.int8, "word"],

@@ -29,7 +29,7 @@ STORED_TILES = STORED / "jax_sample_fused_v1_tiles"
 NEWEST_JAX_SEEN_TO_LOAD_THEM = Version("0.12.2")
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
 BITMASK = np.full(10, -5, np.int32)
-needs_cuda_module = pytest.mark.skipif(not modules.BUILT["cuda"], reason="no CUDA module")
+needs_cuda_module = pytest.mark.skipif(modules.cuda is None, reason="no CUDA module")
 
 
 def every_function(words, logits, implementation=None):

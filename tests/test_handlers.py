@@ -7,6 +7,8 @@ import pytest
 from support import assert_same, normal
 
 from jax_sample import workspace_size
+from jax_sample._arguments.table import OPERANDS as OPERAND_TABLE
+from jax_sample._arguments.table import RESULTS
 from jax_sample._backends.ffi import modules
 
 LOGITS = normal(3, 100)
@@ -66,6 +68,20 @@ def test_a_wrong_call_is_an_error_and_the_next_one_works(native, wrong, message)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         call(native, **wrong)
     assert_same(call(native), LOGITS.argmax(-1))
+
+
+def test_python_and_the_handlers_have_one_table_of_buffers():
+    def type_name(dtype):
+        return "logits" if dtype is None else np.dtype(dtype).name
+
+    ours = {
+        (name, "operand", type_name(operand.dtype), operand.width, operand.default)
+        for name, operand in OPERAND_TABLE.items()
+    }
+    for name, result in RESULTS.items():
+        width = None if isinstance(result.width, str) else result.width
+        ours.add((name, "result", type_name(result.dtype), width, None))
+    assert ours == {tuple(buffer) for buffer in modules.cpu.buffers() if buffer[2] != "uint8"}
 
 
 def test_names_and_buffers_must_be_as_many(native):

@@ -1,9 +1,12 @@
 """What needs a process of its own: installing, distributed JAX, and the self-check."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
+
+import pytest
 
 CLEAN = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
 
@@ -29,7 +32,13 @@ def finish(process):
 
 def test_the_self_check(tmp_path):
     output = finish(start("-m", "jax_sample", folder=tmp_path))
-    for expected in ("jaxlib", "cpu:0", "fused: ok", "xla: ok"):
+    for expected in (
+        "jaxlib",
+        "cpu:0",
+        "fused: ok",
+        "cub: missing. It is only for cuda",
+        "xla: ok",
+    ):
         assert expected in output
 
 
@@ -48,6 +57,42 @@ def test_an_old_jaxlib_is_refused_and_jax_still_works(tmp_path):
     output = finish(start("-c", OLD_JAXLIB, folder=tmp_path, JAX_PLATFORMS="cpu"))
     assert "needs jaxlib 0.10.2 or later, and found 0.9.12" in output
     assert "sum 6" in output
+
+
+DRAW_TWICE = """
+import warnings, jax, numpy as np
+with warnings.catch_warnings(record=True) as warned:
+    warnings.simplefilter("always")
+    import jax_sample
+    for size in (3, 4):
+        print("token", jax_sample.sample(jax.random.key(0), np.float32(range(size)), top_k=1))
+print(len(warned), "warning:", warned[0].message)
+"""
+
+UNBUILT = """
+import sys
+sys.modules["jax_sample._cpu"] = sys.modules["jax_sample._cuda"] = None
+"""
+
+REFUSING_JAXLIB = """
+import jaxlib._jax
+register = jaxlib._jax.register_custom_call_target
+def refuse_ours(name, *rest):
+    if name.startswith("jax_sample"):
+        raise jaxlib._jax.JaxRuntimeError("the handler's API version is incompatible")
+    register(name, *rest)
+jaxlib._jax.register_custom_call_target = refuse_ours
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [(UNBUILT, "CPU module was not built"), (REFUSING_JAXLIB, "API version is incompatible")],
+    ids=["unbuilt", "refused"],
+)
+def test_with_no_usable_module_it_runs_xla_and_warns_once(tmp_path, setup, reason):
+    output = finish(start("-c", setup + DRAW_TWICE, folder=tmp_path, JAX_PLATFORMS="cpu"))
+    assert re.search(f"token 2\ntoken 3\n1 warning: .*{reason}.*pip install", output)
 
 
 ONE_OF_TWO = """

@@ -139,3 +139,21 @@ def test_only_an_invalid_position_that_is_reached_counts(implementation):
     assert_same(
         got.tokens, np.array([[-1] * 3, [0, -1, -1], [-1] * 3, [0, 0, -1], [-1] * 3, [0, 0, 0]])
     )
+
+
+def test_a_token_that_the_draft_gave_no_weight_is_rejected(implementation):
+    target = np.tile(np.log(np.float32([1, 1e-9])), (30, 2, 1))
+    draft_logits, draft = np.tile(np.float32([0, -np.inf]), (30, 1, 1)), np.ones((30, 1), np.int32)
+    got = verify_draft(key(0), target, draft, draft_logits, implementation=implementation)
+    assert_same(got.num_accepted, 0)
+
+
+def test_a_draft_with_a_smaller_vocabulary(implementation):
+    target, narrow = normal(200, 3, 12, scale=1), normal(200, 2, 9, seed=1, scale=1)
+    draft = np.random.default_rng(0).integers(-1, 12, (200, 2))
+    padded = np.pad(narrow, [(0, 0), (0, 0), (0, 3)], constant_values=-np.inf)
+    verify = functools.partial(verify_draft, key(0), target, draft, implementation=implementation)
+    got = jax.device_get(verify(narrow))
+    assert_same(got, verify(padded))
+    assert set(got.num_accepted) == {0, 1, 2}
+    assert not got.num_accepted[draft[:, 0] >= 9].any()

@@ -18,7 +18,7 @@ from jax_sample import sample
 from jax_sample._backends import destination
 from jax_sample._backends.ffi import modules
 
-needs_cuda_module = pytest.mark.skipif(not modules.BUILT["cuda"], reason="no CUDA module")
+needs_cuda_module = pytest.mark.skipif(modules.cuda is None, reason="no CUDA module")
 
 VOCAB = 5123  # odd, so that rows start at every alignment
 WAYS = {"plain": {}, "min_p": {"min_p": 0.05}, "greedy": {"temperature": 0}}

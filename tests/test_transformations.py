@@ -10,7 +10,6 @@ import support
 from support import assert_same, custom_calls, key, keys, normal
 
 from jax_sample import _sample, filter_logits, log_prob, random_sample, sample, sample_with_logprobs
-from jax_sample._backends import lowering
 from jax_sample._backends.ffi import modules
 
 
@@ -129,33 +128,13 @@ def test_new_settings_compile_nothing(implementation, caplog):
     assert_same(tokens, logits.argmax(-1))
 
 
-@pytest.mark.skipif(not modules.BUILT["cuda"], reason="the CUDA module was not built")
+@pytest.mark.skipif(modules.cuda is None, reason="the CUDA module was not built")
 @pytest.mark.parametrize(("asked", "target"), [(None, "fused"), ("fused", "fused"), ("cub", "cub")])
 def test_the_cuda_lowering_is_one_call(asked, target):
     draw = jax.vmap(functools.partial(sample, top_k=5, implementation=asked))
     assert custom_calls(draw, keys(0, 3), normal(3, 9), platform="cuda") == [
         f"jax_sample_{target}_v1"
     ]
-
-
-def test_cuda_without_the_module_warns_once_or_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(modules.BUILT, "cuda", False)
-    lowering._warn_of_missing_cuda.cache_clear()
-    with pytest.warns(UserWarning, match="without CUDA") as warnings:
-        calls = [custom_calls(sample, key(0), normal(size), platform="cuda") for size in (11, 12)]
-    assert (calls, len(warnings)) == ([[], []], 1)
-    with pytest.raises(ValueError, match=r"'fused' needs the CUDA module.*pip install"):
-        custom_calls(
-            functools.partial(sample, implementation="fused"), key(0), normal(13), platform="cuda"
-        )
-
-
-@pytest.mark.parametrize(("platform", "asked"), [("cpu", "cub"), ("tpu", "fused")])
-def test_an_implementation_that_the_platform_lacks(platform, asked):
-    with pytest.raises(ValueError, match=rf"'{asked}' does not run on.*install"):
-        custom_calls(
-            functools.partial(sample, implementation=asked), key(0), normal(9), platform=platform
-        )
 
 
 def test_no_hidden_transfers(implementation):

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, get_args
 
-import jax
 import numpy as np
 
 from .._noise import Mode, Noise
@@ -59,27 +58,27 @@ class Call:
     ) -> "Call":
         """A setting that Python can see is off in every row does not become an operand."""
         checks.choice("temperature_last", temperature_last, (False, True))
+        shape = self.inputs["logits"].shape
         inputs, options = {}, {"temperature_last": bool(temperature_last)}
         for name, given in settings.items():
-            if given is None and name not in ("temperature", "random_val"):
+            if given is None and name != "random_val":
                 continue
-            value = checks.setting(name, given, self.request.batch)
+            value = checks.setting(name, given, self.request.batch, len(shape))
             if isinstance(value, np.ndarray):
                 if _is_off(name, value, self.vocab):
                     continue
                 options |= _shortcuts(name, value)
             inputs[name] = value
         if bitmask is not None:
-            inputs["bitmask"] = checks.bitmask(bitmask, self.inputs["logits"].shape[:-1])
+            inputs["bitmask"] = checks.bitmask(bitmask, shape[:-1], self.vocab)
         return self.with_inputs(**inputs).with_options(**options)
 
     def with_draws(self, key: Any, shape: Any, mode: Any) -> "Call":
-        keys = checks.key_shape(key, self.request.batch)
+        key, keys = checks.key(key, self.request.batch)
         call = self if shape is None else self.repeated("shape", checks.sizes("shape", shape))
         keys = (1,) * (len(call.request.batch) - len(keys)) + keys
-        if checks.choice("mode", mode, (None, *get_args(Mode))) is None:
-            mode = "high" if jax.config.values["jax_high_dynamic_range_gumbel"] else "low"
-        noise = Noise(mode).along(axis for axis, size in enumerate(keys) if size == 1)
+        noise = Noise.as_jax_is_set(checks.choice("mode", mode, (None, *get_args(Mode))))
+        noise = noise.along(axis for axis, size in enumerate(keys) if size == 1)
         return call.with_inputs(key=key).with_options(noise=noise)
 
     def repeated(self, name: str, shape: Shape) -> "Call":

@@ -1,5 +1,6 @@
 """Checks of single arguments. Each returns its argument in the form that the primitive takes."""
 
+import functools
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -40,6 +41,8 @@ def logits_type(name: str, shape: Shape, dtype: Any) -> None:
         raise TypeError(
             f"{name} has dtype {dtype}; it must be float16, bfloat16, float32 or float64"
         )
+    if shape and jax.export.is_symbolic_dim(shape[-1]):
+        raise ValueError(f"{name} has shape {shape}; its last axis must not be symbolic")
     if not shape or not 1 <= shape[-1] <= INT32_MAX:
         raise ValueError(f"{name} has shape {shape}; it must be [..., V] with 1 <= V < 2^31")
 
@@ -70,45 +73,78 @@ def shard_count(vocab_axis: Hashable | None) -> int:
         ) from None
 
 
-def setting(name: str, value: Any, batch: Shape) -> Any:
-    """A JAX array as it is, or anything else as a NumPy array of the table's type."""
-    value = (integers if INPUTS[name].dtype == jnp.int32 else _floats)(name, value)
-    if value.shape and not broadcasts(value.shape, batch):
+def setting(name: str, value: Any, batch: Shape, logits_rank: int) -> Any:
+    """A JAX array as it is, or anything else as a NumPy array of the table's type.
+
+    A JAX array counts as traced, because looking at its values would stall the device.
+    """
+    if INPUTS[name].dtype == jnp.int32:
+        numbers = integers(name, value, or_whole_floats=True)
+    else:
+        numbers = _floats(name, value)
+    shape = numbers.shape
+    if len(batch) < len(shape) <= logits_rank and set(shape[len(batch) :]) == {1}:
+        numbers = numbers.reshape(shape[: len(batch)])  # It was made to broadcast with the logits.
+    if numbers.shape and not broadcasts(numbers.shape, batch):
         raise ValueError(
-            f"{name} has shape {value.shape}; it must be a scalar, or have the rank of the batch "
+            f"{name} has shape {shape}; it must be a scalar, or have the rank of the batch "
             f"{batch} with every axis full or 1"
         )
-    return value
+    return numbers
+
+
+def _as_array(name: str, value: Any) -> Any:
+    """A JAX array if `value` is or holds one, and otherwise a NumPy array."""
+    if isinstance(value, jax.Array):
+        return value
+    is_list = isinstance(value, list | tuple)
+    try:
+        if is_list and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+            return jnp.asarray(value)
+        return np.asarray(value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} is {describe(value)}; it must be numbers in the shape of an array"
+        ) from None
+
+
+def _is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
 
 
 def _floats(name: str, value: Any) -> Any:
-    """A JAX array counts as traced: looking at its values would stall the device."""
-    numbers = value if isinstance(value, jax.Array) else np.asarray(value)
-    if not (numbers.dtype.kind in "fiu" or jnp.issubdtype(numbers.dtype, jnp.floating)):
+    numbers = _as_array(name, value)
+    if not (_is_float(numbers.dtype) or jnp.issubdtype(numbers.dtype, jnp.integer)):
         raise TypeError(
             f"{name} is {describe(value)}; it must be a real number or an array of them"
         )
     if isinstance(numbers, jax.Array):
         return numbers
-    allowed = INPUTS[name].range
-    if allowed and not (fine := allowed.contains(numbers.astype(np.float64))).all():
-        raise ValueError(f"{name} is {numbers[~fine][0]}; it must be {allowed.words}")
     with np.errstate(over="ignore"):
-        return numbers.astype(np.float32)
+        rounded = numbers.astype(np.float32)
+    if allowed := INPUTS[name].range:
+        # Rounding can carry a number into its range, as -1e-60, or out of it, as 1e40.
+        fine = allowed.contains(numbers.astype(np.float64)) & allowed.contains(rounded)
+        if not fine.all():
+            raise ValueError(f"{name} is {numbers[~fine][0]}; it must be {allowed.words}")
+    return rounded
 
 
-def integers(name: str, value: Any) -> Any:
+def integers(name: str, value: Any, or_whole_floats: bool = False) -> Any:
     """Python and NumPy integers of any size saturate to int32, so that none wraps into range."""
-    if isinstance(value, jax.Array):
-        if jnp.issubdtype(value.dtype, jnp.integer):
-            return value
-    else:
-        numbers = np.asarray(value)
-        if numbers.dtype.kind in "iu" or all(type(number) is int for number in numbers.flat):
-            if numbers.dtype.itemsize < 4:
-                return numbers.astype(np.int32)
-            least = 0 if numbers.dtype.kind == "u" else -1
-            return np.asarray(np.clip(numbers, least, INT32_MAX), np.int32)
+    numbers = _as_array(name, value)
+    if isinstance(numbers, jax.Array):
+        if jnp.issubdtype(numbers.dtype, jnp.integer):
+            return numbers
+    elif numbers.dtype.kind in "iu" or all(type(number) is int for number in numbers.flat):
+        if numbers.dtype.itemsize < 4:
+            return numbers.astype(np.int32)
+        least = 0 if numbers.dtype.kind == "u" else -1
+        return np.asarray(np.clip(numbers, least, INT32_MAX), np.int32)
+    elif or_whole_floats and _is_float(numbers.dtype):
+        numbers = numbers.astype(np.float64)
+        if (np.isfinite(numbers) & (numbers == np.floor(numbers))).all():
+            return np.asarray(np.clip(numbers, -1, INT32_MAX), np.int32)
     raise TypeError(f"{name} is {describe(value)}; it must be an integer or an array of them")
 
 
@@ -130,24 +166,49 @@ def sizes(name: str, value: Any) -> Shape:
     return shape
 
 
-def key_shape(key: Any, batch: Shape) -> Shape:
-    if jnp.issubdtype(array("key", key).dtype, jax.dtypes.prng_key):
-        shape = key.shape
-    elif key.dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):  # rbg's have four words
-        shape = key.shape[:-1]
+def key(value: Any, batch: Shape) -> tuple[Any, Shape]:
+    """The key, and its batch shape. A raw key gets the default PRNG's type, unless threefry's."""
+    if jnp.issubdtype(array("key", value).dtype, jax.dtypes.prng_key):
+        shape = value.shape
     else:
-        raise TypeError(f"key is {describe(key)}; it must be a JAX key, typed or uint32[2]")
-    if shape not in ((), batch):
-        raise ValueError(f"key has shape {shape}; it must be one key, or one for each row: {batch}")
-    return tuple(shape)
-
-
-def bitmask(value: Any, batch: Shape) -> Any:
-    if array("bitmask", value).dtype != np.int32:
-        raise TypeError(f"bitmask has dtype {value.dtype}; it must be int32, with 32 tokens a word")
-    if value.ndim != 1 and not (value.ndim and broadcasts(value.shape[:-1], batch)):
+        prng = jax.config.jax_default_prng_impl  # type: ignore
+        words = _words_in_key(prng)
+        # Threefry's two words and rbg's four are understood under any default.
+        if value.dtype != np.uint32 or value.shape[-1:] not in ((2,), (4,), (words,)):
+            raise TypeError(f"key is {describe(value)}; it must be a JAX key, typed or uint32[2]")
+        shape = value.shape[:-1]
+        if prng != "threefry2x32" and value.shape[-1] == words:
+            value = jax.random.wrap_key_data(value, impl=prng)
+    if shape and not broadcasts(shape, batch):
         raise ValueError(
-            f"bitmask has shape {value.shape}; it must be [W], or [..., W] with the rank of the "
-            f"batch {batch} and every batch axis full or 1"
+            f"key has shape {shape}; it must be one key, or have the rank of the batch {batch} "
+            "with every axis full or 1"
+        )
+    return value, tuple(shape)
+
+
+@functools.cache
+def _words_in_key(prng: str) -> int:
+    return jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=prng))).size
+
+
+def bitmask(value: Any, logits_batch: Shape, vocab: int) -> Any:
+    shape, dtype = array("bitmask", value).shape, value.dtype
+    if dtype not in (np.int32, np.uint32, bool):
+        raise TypeError(
+            f"bitmask has dtype {dtype}; it must be int32 or uint32 with 32 tokens a word, or bool "
+            "with one entry a token. pack_bitmask turns the second into the first"
+        )
+    if len(shape) != 1 and not (shape and broadcasts(shape[:-1], logits_batch)):
+        raise ValueError(
+            f"bitmask has shape {shape}; it must be [W], or [..., W] with the rank of the batch "
+            f"{logits_batch} and every batch axis full or 1"
+        )
+    if dtype == np.bool_ and shape[-1] != vocab:
+        raise ValueError(f"bitmask is {describe(value)}; booleans must number V = {vocab} a row")
+    if dtype != np.bool_ and shape[-1] == vocab > 1:
+        raise ValueError(
+            f"bitmask is {describe(value)}, with an entry for each token, but integers must hold "
+            "32 tokens a word. Pass booleans, or pack_bitmask(mask != 0)"
         )
     return value

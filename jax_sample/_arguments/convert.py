@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _noise
-from .._mesh import with_automatic_axes
+from .. import _bitmask, _noise
+from .._mesh import run_on_mesh
 from .._request import Arrays, Request
 from .call import Call
 from .checks import INT32_MAX
@@ -27,9 +27,8 @@ def compiled(body: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(body)
     def convert_and_run(inputs: dict[str, Any], request: Request, *static: Any) -> Result:
-        rank = len(request.batch)
-        operands = _operands(inputs, rank)
-        return with_automatic_axes(lambda arrays: body(arrays, request, *static), operands, rank)
+        operands = _operands(inputs, len(request.batch))
+        return run_on_mesh(lambda *own: body(*own, *static), operands, request)
 
     jitted = jax.jit(convert_and_run, static_argnums=range(1, body.__code__.co_argcount))
 
@@ -56,6 +55,8 @@ def _operands(inputs: dict[str, Any], batch_rank: int) -> Arrays:
     for name, value in inputs.items():
         array = _cast(name, value, keep_float64)
         rank = batch_rank + (INPUTS[name].width != 1)
+        if name == "bitmask":
+            rank = max(rank, inputs["logits"].ndim)  # In `verify_draft` it has positions too.
         operands[name] = jax.lax.broadcast_to_rank(array, max(rank, array.ndim))
     return operands
 
@@ -64,6 +65,8 @@ def _cast(name: str, value: Any, keep_float64: bool) -> jax.Array:
     if name == "key":
         return _noise.threefry_words(value)
     array, dtype = jnp.asarray(value), INPUTS[name].dtype
+    if name == "bitmask":
+        return _bitmask.pack(array) if array.dtype == bool else array.view(jnp.int32)
     if dtype is None:
         narrows = array.dtype == jnp.float64 and not keep_float64
         return array.astype(jnp.float32) if narrows else array

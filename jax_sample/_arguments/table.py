@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+TINY = float(jnp.finfo(jnp.float32).tiny)
+
 
 class Range(NamedTuple):
     words: str
@@ -18,8 +20,9 @@ class Range(NamedTuple):
 
 NOT_NEGATIVE = Range("0 or more", lambda x: x >= 0)
 UNIT_INTERVAL = Range("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
-FINITE = Range("finite", lambda x: abs(x) < math.inf)
-POSITIVE = Range("finite and above 0", lambda x: (x > 0) & (x < math.inf))
+FINITE = Range("finite in float32", lambda x: abs(x) < math.inf)
+# XLA may take a subnormal number for zero.
+POSITIVE = Range("finite and above 0 in float32", lambda x: (x >= TINY) & (x < math.inf))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Input:
     width: int | None = 1  # The number of values for each row. None is any number.
     default: float | None = None  # Only a setting has one. It stands in when the array is absent.
     range: Range | None = None
+
+    def admits(self, values: Any) -> Any:
+        return self.range.contains(values) if self.range else jnp.ones_like(values, bool)
 
 
 @dataclasses.dataclass(frozen=True)

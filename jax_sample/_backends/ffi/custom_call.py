@@ -10,6 +10,7 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 from ..._arguments.table import OPERANDS, RESULTS
+from ..._noise import Noise
 from ..._request import Arrays, Request
 from . import modules, workspace
 
@@ -22,16 +23,20 @@ def custom_call(
 ) -> Arrays:
     """Runs `request.implementation`. XLA may split the first `partitioned_axes` among devices."""
     results = {name: (request.shape_of(name), RESULTS[name].dtype) for name in request.results}
-    if platform == "cuda" and (shape := workspace.shape(operands, request, partitioned_axes)):
-        # An extra result, so that XLA plans it and a CUDA graph can replay its address.
-        results["workspace"] = (shape, jnp.uint8)
+    attributes, newer_attributes = _attributes(request), _attributes_of_v2(request)
+    attributes |= newer_attributes
+    if platform == "cuda":
+        # Extra results, so that XLA plans them and a CUDA graph can replay their addresses.
+        scratch = workspace.shapes(operands, request, attributes, partitioned_axes)
+        results |= {name: (shape, jnp.uint8) for name, shape in scratch.items()}
+    targets = modules.TARGETS_V2 if newer_attributes else modules.TARGETS
     names = {"operands": " ".join(operands), "results": " ".join(results)}
     arrays = _call_p.bind(
         # XLA's partitioner takes an operand with only batch axes for a replicated one, and may then
         # gather the others. So every operand gets a last axis.
         *(x[..., None] if OPERANDS[name].width == 1 else x for name, x in operands.items()),
-        target=modules.TARGETS[str(request.implementation)],
-        attributes=tuple((names | _attributes(request)).items()),
+        target=targets[str(request.implementation)],
+        attributes=tuple((names | attributes).items()),
         results=tuple(results.values()),
         partitioned_axes=partitioned_axes,
     )
@@ -47,6 +52,14 @@ def _attributes(request: Request) -> dict[str, Any]:
         "kind": request.kind,
         **dict(request.tuning),
     }
+
+
+def _attributes_of_v2(request: Request) -> dict[str, Any]:
+    """Only those that are in effect, so that all other calls keep the first release's targets."""
+    attributes: dict[str, Any] = {}
+    if request.noise.uniform_bits != Noise.uniform_bits:
+        attributes["uniform_bits"] = request.noise.uniform_bits
+    return attributes
 
 
 def _abstract_eval(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:

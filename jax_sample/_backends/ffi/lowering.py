@@ -22,7 +22,8 @@ def _call_row_by_row(operands: Arrays, request: Request, platform: str | None) -
     out, because it costs a kernel.
     """
     rank = len(request.batch)
-    cut = [at for at in range(rank) if any(x.shape[at] != 1 for x in operands.values())]
+    shapes = [operand.shape for name, operand in operands.items() if name != "noise_place"]
+    cut = [at for at in range(rank) if any(shape[at] != 1 for shape in shapes)]
     order = cut + [at for at in range(rank) if at not in cut]
     if "key" in operands:
         operands = operands | {"noise_place": request.noise_place(operands)}

@@ -1,33 +1,77 @@
-"""Loads the native modules and registers their handlers with XLA."""
+"""Loads the compiled modules and registers their handlers with XLA.
+
+`cpu` and `cuda` are the modules. One that cannot be used is None, and `WHY_MISSING` has the reason.
+"""
 
 import importlib
 import importlib.util
 import pkgutil
 import sys
+from typing import Any
 
 import jax
+import jaxlib.version
 
 # Exported programs store these names. A change to a target's calling convention needs a new one.
 TARGETS = {"fused": "jax_sample_fused_v1", "cub": "jax_sample_cub_v1"}
+# The same handlers, for calls with an attribute that the first release would ignore in silence.
+TARGETS_V2 = {"fused": "jax_sample_fused_v2", "cub": "jax_sample_cub_v2"}
 
-HOW_TO_GET_CUDA = (
-    "Reinstall jax_sample with nvcc on the PATH, or with NVIDIA's compiler wheels: "
-    "JAX_SAMPLE_CUDA=WHEELS pip install --force-reinstall --no-deps <its folder or git URL>"
-)
+_REINSTALL = "pip install -v --force-reinstall --no-deps <jax_sample's folder or git URL>"
+_HOW_TO_BUILD = {
+    "cpu": f"To build it, install GCC or Clang and run: {_REINSTALL}",
+    "cuda": (
+        "To build it, put nvcc 12.8 or later on the PATH, of CUDA 12 if you use jax[cuda12], and "
+        f"run: {_REINSTALL}. With jax[cuda13], setting JAX_SAMPLE_CUDA=WHEELS fetches nvcc for you."
+    ),
+}
+
+WHY_MISSING: dict[str, str] = {}
+
+
+def _load(platform: str, routes: tuple[str, ...]) -> Any:
+    name, subject = f"jax_sample._{platform}", f"The compiled {platform.upper()} module"
+    if not importlib.util.find_spec(name):
+        WHY_MISSING[platform] = f"{subject} was not built. {_HOW_TO_BUILD[platform]}"
+        return None
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        WHY_MISSING[platform] = f"{subject} does not load ({error}). {_HOW_TO_BUILD[platform]}"
+        return None
+    if refusal := _refusal(f"jax_sample_{platform}_trial", module.fused):
+        WHY_MISSING[platform] = (
+            f"{subject} was built for version {'.'.join(map(str, module.ffi_version))} of XLA's "
+            f"FFI, and jaxlib {jaxlib.version.__version__} refuses it ({refusal}). To build it for "
+            f"this jaxlib, add --no-build-isolation to: {_REINSTALL}"
+        )
+        return None
+    for route in routes:
+        for target in (TARGETS[route], TARGETS_V2[route]):
+            xla_platform = "CUDA" if platform == "cuda" else platform
+            jax.ffi.register_ffi_target(target, getattr(module, route), platform=xla_platform)
+            jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    return module
+
+
+def _refusal(trial_name: str, handler: Any) -> str:
+    """What jaxlib has against a handler, or "".
+
+    `jax.ffi` puts off a registration until its backend starts, and if it fails then, no JAX program
+    can run at all. So the handler is first registered directly, under a name that nothing calls.
+    """
+    try:
+        from jaxlib._jax import register_custom_call_target  # type: ignore
+
+        register_custom_call_target(trial_name, handler, "cpu", 1)
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+    return ""
+
 
 # In a checkout, Python finds the sources first. The compiled modules are in the installed copy.
 _package = sys.modules["jax_sample"]
 _package.__path__ = pkgutil.extend_path(_package.__path__, "jax_sample")
 
-cpu = importlib.import_module("jax_sample._cpu")
-jax.ffi.register_ffi_target(TARGETS["fused"], cpu.fused, platform="cpu")
-
-BUILT = {"cpu": True, "cuda": bool(importlib.util.find_spec("jax_sample._cuda"))}
-
-if BUILT["cuda"]:
-    _cuda = importlib.import_module("jax_sample._cuda")
-    for _name, _target in TARGETS.items():
-        jax.ffi.register_ffi_target(_target, getattr(_cuda, _name), platform="CUDA")
-
-for _target in TARGETS.values():
-    jax.ffi.register_ffi_target_as_batch_partitionable(_target)
+cpu = _load("cpu", ("fused",))
+cuda = _load("cuda", ("fused", "cub"))

@@ -5,35 +5,28 @@ from typing import Any
 
 import jax
 
-from ..._request import Arrays, Request
+from ..._request import Arrays, Request, Shape
 from . import modules
 
-# A shorter row would not fill one block of the tiled kernels.
-_LEAST_TILED_VOCAB = 4096
 
+def shapes(
+    operands: Arrays, request: Request, attributes: dict[str, Any], partitioned_axes: int
+) -> dict[str, Shape]:
+    """The shape of each workspace, in bytes. The C++ dispatch knows which ones a call can use.
 
-def shape(operands: Arrays, request: Request, partitioned_axes: int) -> tuple[Any, ...] | None:
-    """Along axes whose size only the handler learns, each row gets a workspace of its own."""
-    if request.implementation == "cub":
-        size_of = modules.cpu.sort_workspace_size
-    elif _gains_from_tiles(operands, request):
-        size_of = modules.cpu.tile_workspace_size
-    else:
-        return None
-    batch = request.batch
+    Along axes whose size only the handler learns, each row gets a workspace of its own.
+    """
+    batch, (*logits_batch, vocab) = request.batch, operands["logits"].shape
     symbolic = any(jax.export.is_symbolic_dim(size) for size in batch)
     axes = len(batch) if symbolic else partitioned_axes
-    return (*batch[:axes], size_of(math.prod(batch[axes:]), operands["logits"].shape[-1]))
 
+    def sizes(rows: int, logit_rows: int) -> dict[str, int]:
+        names = list(operands), list(request.results)
+        route = request.implementation
+        return modules.cpu.workspaces(route, *names, rows, logit_rows, vocab, attributes)
 
-def _gains_from_tiles(operands: Arrays, request: Request) -> bool:
-    """Rows that are drawn from many times take no scratch, which could dwarf them."""
-    logits = operands["logits"]
-    selects = "top_k" in operands or "top_p" in operands
-    return (
-        request.results == ("token",)
-        and "key" in operands
-        and (request.all_greedy or not (selects or request.noise.mode == "high"))
-        and logits.shape[:-1] == request.batch
-        and logits.shape[-1] >= _LEAST_TILED_VOCAB
-    )
+    wanted = sizes(math.prod(batch[axes:]), math.prod(logits_batch[axes:]))
+    if symbolic and tuple(logits_batch) != batch:
+        # A batch of one hides that rows share their logits, which makes some workspaces needless.
+        wanted = {name: wanted[name] for name in sizes(rows=2, logit_rows=1) if name in wanted}
+    return {name: (*batch[:axes], size) for name, size in wanted.items()}

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ... import _rows
-from ..._arguments.table import RESULTS
+from ..._arguments.table import RESULTS, TINY
 from ..._request import Arrays, Request
 from ..destination import Destination
 from .tokens import BatchShardedTokens, Tokens
@@ -79,7 +79,7 @@ def _filter(
         threshold = settings.top_p * candidates.sum(jnp.where(kept, weights, 0))
         kept = jnp.where(settings.top_p >= 1, kept, candidates.prefix(kept, weights, threshold))
     if "min_p" in operands:
-        kept &= (settings.min_p < _rows.TINY) | (z >= jnp.log(settings.min_p))
+        kept &= (settings.min_p < TINY) | (z >= jnp.log(settings.min_p))
     return kept
 
 
