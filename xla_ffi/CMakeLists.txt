@@ -24,15 +24,23 @@ add_library(dispatch STATIC cuda/dispatch.cc)
 # The CUDA kernels.
 if(JAX_SAMPLE_CUDA)
   add_library(cuda_kernels STATIC
-              cuda/fused.cc cuda/support.cu cuda/cluster/launch.cc cuda/sort/plan.cu cuda/tiled/launch.cu)
+              cuda/fused.cc cuda/support.cu cuda/cluster/launch.cc cuda/sort/plan.cu
+              cuda/tiled/launch_draw.cu cuda/tiled/launch_softmax.cu)
   target_link_libraries(cuda_kernels PUBLIC dispatch Threads::Threads)
   target_include_directories(cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  foreach(logit jax_sample::Float16 jax_sample::BFloat16 float double)
-    string(MAKE_C_IDENTIFIER "cluster_${logit}" name)
+
+  function(add_cluster_kernels logit transform)
+    set(name cluster_${logit}_${transform})
     add_library(${name} OBJECT cuda/cluster/kernel.cu)
-    target_compile_definitions(${name} PRIVATE JAX_SAMPLE_LOGIT=${logit})
+    target_compile_definitions(${name} PRIVATE JAX_SAMPLE_LOGIT=${logit} JAX_SAMPLE_TRANSFORM=${transform})
     target_sources(cuda_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+  endfunction()
+
+  foreach(logit Float16 BFloat16 float)
+    add_cluster_kernels(${logit} Identity)
+    add_cluster_kernels(${logit} SoftCap)
   endforeach()
+  add_cluster_kernels(double Identity)
 endif()
 
 if(JAX_SAMPLE_NATIVE_TESTS)

@@ -57,6 +57,12 @@ inline double make_logit(int style, int token, float u, std::mt19937& random) {
   }
 }
 
+// What a problem does to its stored logits.
+struct Model {
+  float soft_cap = 0;
+  int32_t padding = 0;  // tokens at the end of each stored row that are not part of it
+};
+
 // Everything that a problem writes, as words, so that NaNs compare.
 using Results = std::vector<std::vector<uint32_t>>;
 
@@ -64,19 +70,22 @@ using Results = std::vector<std::vector<uint32_t>>;
 template <class Memory>
 class Case {
  public:
-  Case(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed) : random_(seed) {
+  Case(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed, Model model = {})
+      : random_(seed) {
     Problem& p = problem;
-    p.type = type, p.task = task, p.vocab = {vocab, vocab};
+    p.type = type, p.task = task, p.vocab = {vocab, vocab + model.padding};
+    if (model.soft_cap) p.soft_cap = SoftCap::at(model.soft_cap);
     p.batch = {rows, 1, {rows}};
     p.noise_axes = 1, p.noise_rows = rows;
     with_logit_type(type, [&](auto logit) {
-      std::vector<decltype(logit)> logits(size_t(rows) * vocab);
+      const int32_t width = p.vocab.row_stride;
+      std::vector<decltype(logit)> logits(size_t(rows) * width);
       for (size_t at = 0; at < logits.size(); ++at) {
         const float u = Noise{seed, 7, 0, 0, {}}.uniform(at);
-        logits[at] = narrow<decltype(logit)>(
-            make_logit((at / vocab + seed) % kStyles, at % vocab, u, random_));
+        const double value = make_logit((at / width + seed) % kStyles, at % width, u, random_);
+        logits[at] = narrow<decltype(logit)>(int32_t(at % width) < vocab ? value : NAN);
       }
-      p.logits = {memory_.copy(logits), 1, vocab};
+      p.logits = {memory_.copy(logits), 1, width};
     });
     p.temperature =
         per_row<float>({1, 1, 1, 0.7f, 0.7f, 3, 1e-30f, INFINITY, 0, 1, 1, 1, 1, 1, -1});
@@ -97,13 +106,22 @@ class Case {
       p.bitmask = {memory_.copy(words), 1, width};
     }
     add_result(p.token, 1);
-    if (task != Task::kLogprobs) return;
+    if (task == Task::kSample || task == Task::kRandomSample) return;
     p.kind = LogprobKind(random_() % 3);
     const int32_t top_n = std::min(vocab, random_() % 4 ? 5 : 2500);
     add_result(p.num_kept, 1);
     for (Result<float>* result : {&p.logprob, &p.row_max}) add_result(*result, 1);
     add_result(p.top_tokens, top_n);
     add_result(p.top_logprobs, top_n);
+    if (task == Task::kLogprobs) return;
+
+    p.noise.mode = NoiseMode::kCdf, p.vocab.noise_width = 2;
+    std::vector<int32_t> tokens(rows * (random_() % 4 ? 3 : 35));
+    for (int32_t& token : tokens) token = random_() % (vocab + 2) - 1;
+    p.scored_tokens = {memory_.copy(tokens), 1, int32_t(tokens.size() / rows)};
+    for (Result<float>* result : {&p.log_total, &p.entropy}) add_result(*result, 1);
+    add_result(p.scored_logprobs, p.scored_tokens.width);
+    add_result(p.scored_ranks, p.scored_tokens.width);
   }
 
   // Also spoils them, so that the next run must write every one again.
@@ -144,9 +162,20 @@ void for_each_kernel(Visit visit) {
   visit(LogitType::kFloat64, Task::kRandomSample);
 }
 
+// Calls visit(type, task, model) for cdf draws and scores, and for each task on capped logits.
+template <class Visit>
+void for_each_further_kernel(Visit visit) {
+  for (LogitType type : {LogitType::kFloat16, LogitType::kBFloat16, LogitType::kFloat32}) {
+    visit(type, Task::kCdfOrScore, Model{});
+    visit(type, Task::kCdfOrScore, Model{30, 3});
+    visit(type, Task::kSample, Model{2, 0});
+    visit(type, Task::kLogprobs, Model{8, 77});
+  }
+}
+
 class Checks {
  public:
-  void expect(bool holds, const char* what, const Problem& p, const std::string& detail = "") {
+  void expect(bool holds, const char* what, const Problem& p = {}, const std::string& detail = "") {
     ++(holds ? passed_ : failed_);
     if (holds) return;
     printf("FAILED: %s (type %d, task %d, V = %d) %s\n", what, int(p.type), int(p.task),

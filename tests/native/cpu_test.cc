@@ -10,13 +10,31 @@
 using namespace jax_sample;
 using namespace jax_sample::test;
 
-int main() {
+// Every float32 of either sign is capped in order, and to within a unit in the last place.
+static void test_soft_cap(Checks& checks, uint32_t step) {
+  const SoftCap cap = SoftCap::at(30);
+  bool rises = true, accurate = true;
+  float last = 0;
+  for (uint32_t bits = 0; bits <= 0x7f800000; bits += step) {
+    const float stored = bit_cast<float>(bits), capped = cap(stored);
+    rises &= capped >= last && (stored == kInfinity || cap(-stored) == -capped);
+    if (bits % 1021 == 0)
+      accurate &= std::abs(capped - 30 * tanh(stored / 30.0)) <= 0x1p-23 * capped + FLT_MIN;
+    last = capped;
+  }
+  checks.expect(rises, "the soft cap never decreases");
+  checks.expect(accurate && cap(kInfinity) == 30 && cap(-kInfinity) == -kInfinity,
+                "the soft cap is accurate");
+}
+
+// With --exhaustive, the soft cap is checked on every float32, which takes a minute.
+int main(int argc, char** argv) {
   Checks checks;
   uint32_t seed = 0;
   uint64_t digest = 0;
-  for_each_kernel([&](LogitType type, Task task) {
+  const auto test = [&](LogitType type, Task task, Model model = {}) {
     for (const int32_t vocab : {1, 7, 33, 2048, 4099, 20011}) {
-      Case<HostMemory> job(type, task, 60, vocab, ++seed);
+      Case<HostMemory> job(type, task, 60, vocab, ++seed, model);
       const auto& sets = cpu::instruction_sets();
       cpu::solve(job.problem, *sets.front().loops, {});
       const Results alone = job.take_results();
@@ -38,7 +56,12 @@ int main() {
       for (const auto& task : late) task();
       checks.expect_same(job.take_results(), spoiled, "late tasks write nothing", job.problem);
     }
-  });
+  };
+  for_each_kernel(test);
   printf("digest %016llx\n", static_cast<unsigned long long>(digest));
+  for_each_further_kernel(test);
+  printf("digest with cdf draws, scores and caps %016llx\n",
+         static_cast<unsigned long long>(digest));
+  test_soft_cap(checks, argc > 1 && std::string_view(argv[1]) == "--exhaustive" ? 1 : 257);
   return checks.finish();
 }

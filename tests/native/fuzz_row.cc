@@ -15,8 +15,9 @@ using namespace jax_sample;
 
 namespace {
 
-template <class Logit>
-void fuzz(FuzzedDataProvider& input, LogitType type) {
+template <class Source>
+void fuzz(FuzzedDataProvider& input, Problem p) {
+  using Logit = typename Source::Stored;
   test::HostMemory memory;
   const auto setting = [&](float most) -> Operand<float> {
     if (input.ConsumeBool()) return {};
@@ -24,10 +25,10 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
                                             : bit_cast<float>(input.ConsumeIntegral<uint32_t>());
     return {memory.copy(std::vector<float>{value}), 0, 1};
   };
-  Problem p;
-  p.type = type;
-  p.task =
-      type == LogitType::kFloat64 || input.ConsumeBool() ? Task::kRandomSample : Task::kLogprobs;
+  const bool wide = p.type == LogitType::kFloat64;
+  p.task = wide || (Source::kPlain && input.ConsumeBool()) ? Task::kRandomSample
+           : input.ConsumeBool()                           ? Task::kCdfOrScore
+                                                           : Task::kLogprobs;
   const int32_t vocab = input.ConsumeIntegralInRange(1, input.ConsumeBool() ? 100 : 6000);
   p.vocab = {vocab, vocab};
   p.temperature = setting(4), p.top_p = setting(1);
@@ -48,6 +49,13 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
     p.top_tokens = {memory.copy(std::vector<int32_t>(top_n)), top_n};
     p.top_logprobs = {memory.copy(std::vector<float>(top_n)), top_n};
   }
+  const int32_t scored = input.ConsumeIntegralInRange(-2, vocab + 2);
+  int32_t rank = -2;
+  float entropy;
+  if (p.task == Task::kCdfOrScore) {
+    p.noise.mode = NoiseMode::kCdf, p.vocab.noise_width = 2;
+    p.scored_tokens = {&scored, 0, 1}, p.scored_ranks = {&rank, 1}, p.entropy = {&entropy, 0};
+  }
   if (input.ConsumeBool()) {
     const int32_t width = input.ConsumeIntegralInRange(0, vocab / 32 + 2);
     p.bitmask = {memory.copy(std::vector<int32_t>(width, input.ConsumeIntegral<int32_t>())), 0,
@@ -65,7 +73,7 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
   p.logits = {memory.copy(logits), 0, vocab};
   cpu::solve_row(p, 0, loops);
 
-  const auto row = p.logits_of<LogitSource<Logit>>(0);
+  const auto row = p.logits_of<Source>(0);
   const Settings settings = p.settings_of(0);
   std::vector<int32_t> order(vocab);
   bool has_nan = false;
@@ -82,6 +90,12 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
   REQUIRE(position < kept && kept <= most && logprob <= 0);
   REQUIRE(std::equal(p.top_tokens.data, p.top_tokens.data + p.top_n(), order.begin()));
 
+  if (p.task == Task::kCdfOrScore) {
+    const int32_t before = std::find(order.begin(), order.end(), scored) - order.begin();
+    REQUIRE(rank == (before < vocab ? before + 1 : 0));
+    return REQUIRE(entropy >= 0 && entropy <= log(vocab) + 1e-4);
+  }
+
   // Without the exact cut, the draw must still reach the same token.
   const int32_t reported = token;
   p.task = Task::kSample;
@@ -93,7 +107,11 @@ void fuzz(FuzzedDataProvider& input, LogitType type) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  const LogitType type = LogitType(input.ConsumeIntegralInRange(0, 3));
-  with_logit_type(type, [&](auto logit) { fuzz<decltype(logit)>(input, type); });
+  Problem p;
+  p.type = LogitType(input.ConsumeIntegralInRange(0, 3));
+  if (p.type != LogitType::kFloat64 && input.ConsumeBool()) {
+    p.soft_cap = SoftCap::at(input.ConsumeFloatingPointInRange(0.1f, 100.0f));
+  }
+  with_source(p, [&](auto source) { fuzz<decltype(source)>(input, p); });
   return 0;
 }

@@ -6,9 +6,9 @@
 #include <string_view>
 
 #include "cases.h"
-#include "core/tile_workspace.h"
 #include "cuda/fused.h"
 #include "cuda/sort/plan.h"
+#include "soft_cap_check.h"
 
 namespace jax_sample::test {
 namespace {
@@ -55,8 +55,8 @@ class DeviceMemory {
 
 // A problem with its own stream and workspace.
 struct Job : Case<DeviceMemory> {
-  Job(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed)
-      : Case(type, task, rows, vocab, seed), sort_plan(rows, vocab, type) {
+  Job(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed, Model model = {})
+      : Case(type, task, rows, vocab, seed, model), sort_plan(rows, vocab, type) {
     // One byte in, because a plan takes a workspace at any address.
     workspace = static_cast<char*>(memory.allocate(sort_plan.workspace_size() + 1)) + 1;
     must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
@@ -74,8 +74,11 @@ struct Job : Case<DeviceMemory> {
 
   // Unlike Python, this also gives them to short rows.
   Workspaces tile_workspaces() {
-    const size_t bytes = tile_workspace_size(problem.batch.rows, problem.vocab.size);
-    return {{memory.allocate(bytes), bytes}};
+    Workspaces workspaces = cuda::tiled_workspaces(problem);
+    for_each_workspace(workspaces, [&](const char*, Workspace& workspace) {
+      if (workspace.bytes) workspace.data = memory.allocate(workspace.bytes);
+    });
+    return workspaces;
   }
 
   cuda::SortPlan sort_plan;
@@ -112,12 +115,22 @@ void test_tiles(Checks& checks, Job& job) {
   }
 }
 
-void test_tiled_draws(Checks& checks, Job& job) {
+// Rows with no cut to select. The results that were not asked for must stay as they were.
+void test_tiled_routes(Checks& checks, Job& job) {
   Problem& p = job.problem;
-  p.top_k = {}, p.top_p = {}, p.noise = {NoiseMode::kLow, 23u + p.vocab.size / 2048 % 2};
-  test_tiles(checks, job);
+  job.take_results();
+  p.top_k = {}, p.top_p = {}, p.top_tokens = {}, p.top_logprobs = {};
+  if (p.task != Task::kCdfOrScore) p.noise = {NoiseMode::kLow, 23u + p.vocab.size / 2048 % 2};
+  if (p.task == Task::kSample) test_tiles(checks, job);
   p.min_p = {};
   test_tiles(checks, job);
+  if (p.task == Task::kCdfOrScore) {
+    // All rows draw from the first one's logits, and then they only score it.
+    p.logits.axes = p.bitmask.axes = p.temperature.axes = 0, p.scored_ranks = {};
+    test_tiles(checks, job);
+    p.key = {}, p.token = {}, p.logprob = {};
+    return test_tiles(checks, job);
+  }
 
   // Every other row starts its stream, and the rest have a multiple of 2^32 among their counters.
   std::vector<uint32_t> places;
@@ -144,6 +157,20 @@ void test_no_filter(Checks& checks, Job& job, const std::vector<cuda::LaunchOver
   job.problem.top_k = {};
   job.problem.top_p = job.problem.min_p = {};
   test_agreement(checks, job, shapes);
+}
+
+// The pruning and the maxima rely on the first and last of these, and the contract on the second.
+void test_soft_cap(Checks& checks) {
+  for (const float cap : {30.0f, 50.0f, 0.7f}) {
+    SoftCapFaults faults;
+    must(check_soft_cap(cap, faults));
+    checks.expect(faults.decreases == 0, "the soft cap never decreases", {},
+                  std::to_string(faults.decreases));
+    checks.expect(faults.worst_ulps <= 4, "the soft cap is accurate", {},
+                  std::to_string(faults.worst_ulps));
+    checks.expect(faults.pruned == 0, "no threshold prunes its own logit", {},
+                  std::to_string(faults.pruned));
+  }
 }
 
 void test_two_streams(Checks& checks, int32_t vocab, int repeats) {
@@ -211,20 +238,23 @@ int main(int argc, char** argv) {
   }
   Checks checks;
   uint32_t seed = 0;
-  for_each_kernel([&](LogitType type, Task task) {
+  const auto test = [&](LogitType type, Task task, Model model = {}) {
     for (const int32_t vocab : vocabs) {
       fprintf(stderr, ".");
-      Job job(type, task, small ? kStyles : vocab > 10000 ? 60 : 400, vocab, ++seed);
+      Job job(type, task, small ? kStyles : vocab > 10000 ? 60 : 400, vocab, ++seed, model);
       test_agreement(checks, job, shapes);
       if (task != Task::kRandomSample && vocab > 100) test_no_filter(checks, job, shapes);
       if (vocab < 100 || !small) test_greedy_path(checks, job);
-      if (task != Task::kSample) continue;
-      for (int variant = 0; variant < (small ? 2 : 4); ++variant) {
-        Job tiled(type, task, job.problem.batch.rows, vocab + 2048 * variant, ++seed);
-        test_tiled_draws(checks, tiled);
+      if (task == Task::kRandomSample) continue;
+      for (int variant = 0; variant < (small || vocab > 10000 ? 2 : 3); ++variant) {
+        Job tiled(type, task, job.problem.batch.rows, vocab + 2048 * variant, ++seed, model);
+        test_tiled_routes(checks, tiled);
       }
     }
-  });
+  };
+  for_each_kernel(test);
+  for_each_further_kernel(test);
+  if (!small) test_soft_cap(checks);
   test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);
   test_refusals(checks);
   test_loading(checks);

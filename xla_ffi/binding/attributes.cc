@@ -3,13 +3,34 @@
 namespace jax_sample {
 namespace {
 
-Status set_vocabulary(const Attributes&, Problem& p) {
-  if (p.logits.width == 0) return invalid_argument("logits have no tokens");
-  p.vocab = {p.logits.width, p.logits.width};
-  if (p.top_logprobs.width != p.top_tokens.width || p.top_n() > p.vocab.size) {
-    return invalid_argument("top_tokens has ", p.top_n(), " entries a row and top_logprobs ",
-                            max(p.top_logprobs.width, 0), "; they must be equal and at most ",
-                            p.vocab.size);
+Status set_logits(const Attributes& a, Problem& p) {
+  const int32_t width = p.logits.width;
+  if (width == 0) return invalid_argument("logits have no tokens");
+  if (a.vocab_size < 0 || a.vocab_size > width) {
+    return invalid_argument("vocab_size is ", a.vocab_size, ", and the logits have ", width,
+                            " tokens");
+  }
+  p.vocab = {a.vocab_size ? int32_t(a.vocab_size) : width, width};
+  if (a.soft_cap == 0)
+    return p.stored_cut ? invalid_argument("stored_cut needs a soft_cap") : Status{};
+  if (!(SoftCap::kLeast <= a.soft_cap && a.soft_cap <= SoftCap::kMost)) {
+    return invalid_argument("soft_cap is ", a.soft_cap, ", not from ", SoftCap::kLeast, " to ",
+                            SoftCap::kMost);
+  }
+  p.soft_cap = SoftCap::at(a.soft_cap);
+  return {};
+}
+
+Status check_widths(const Problem& p) {
+  const bool unequal = p.top_tokens && p.top_logprobs && p.top_tokens.width != p.top_logprobs.width;
+  if (unequal || p.top_n() > p.vocab.size) {
+    return invalid_argument("top_tokens has ", max(p.top_tokens.width, 0),
+                            " entries a row and top_logprobs ", max(p.top_logprobs.width, 0),
+                            "; they must be equal and at most ", p.vocab.size);
+  }
+  for (const int32_t width : {p.scored_logprobs.width, p.scored_ranks.width}) {
+    if (width == kAbsent || width == p.scored_tokens.width) continue;
+    return invalid_argument("scored_logprobs and scored_ranks need scored_tokens of their width");
   }
   return {};
 }
@@ -19,6 +40,10 @@ Status set_noise(const Attributes& a, Problem& p) {
     return invalid_argument("uniform_bits is ", a.uniform_bits, ", not 23 or 24");
   }
   p.noise = {a.high_noise ? NoiseMode::kHigh : NoiseMode::kLow, uint32_t(a.uniform_bits)};
+  // Greedy rows use no randomness, so their token is the same in every mode.
+  if (a.cdf && !(p.all_greedy && !p.entropy && !p.scored_tokens && !p.stored_cut)) {
+    p.noise.mode = NoiseMode::kCdf, p.vocab.noise_width = 2;
+  }
   return {};
 }
 
@@ -34,14 +59,12 @@ Status set_kind(std::string_view kind, Problem& p) {
 }
 
 Status set_task(Problem& p) {
-  bool beyond_token = false;
-  for_each_result(p, [&](const char*, const auto& result, int32_t) {
-    beyond_token |= result && static_cast<const void*>(&result) != &p.token;
-  });
-  p.task = p.random_val ? Task::kRandomSample : beyond_token ? Task::kLogprobs : Task::kSample;
-  if (p.task == Task::kRandomSample) {
-    if (beyond_token || p.key || p.min_p) {
-      return invalid_argument("random_val takes no key and no min_p, and gives only a token");
+  const bool beyond_token = has_results_beyond_token(p);
+  if (p.random_val) {
+    p.task = Task::kRandomSample;
+    if (beyond_token || p.key || p.min_p || p.soft_cap.cap) {
+      return invalid_argument(
+          "random_val takes no key, no min_p and no soft_cap, and gives only a token");
     }
     return {};
   }
@@ -53,6 +76,14 @@ Status set_task(Problem& p) {
   if (!p.key && (p.token || (p.logprob && !p.given_token))) {
     return invalid_argument("drawing a token needs a key or random_val");
   }
+  if (!p.key || p.noise.mode == NoiseMode::kCdf) {
+    p.task = Task::kCdfOrScore;
+    return {};
+  }
+  if (p.entropy || p.scored_tokens || p.stored_cut) {
+    return invalid_argument("entropy, scored_tokens and stored_cut do not go with Gumbel noise");
+  }
+  p.task = beyond_token ? Task::kLogprobs : Task::kSample;
   return {};
 }
 
@@ -61,7 +92,8 @@ Status set_task(Problem& p) {
 Status set_options(const Attributes& attributes, Problem& problem) {
   problem.temperature_last = attributes.temperature_last;
   problem.all_greedy = attributes.all_greedy;
-  JAX_SAMPLE_TRY(set_vocabulary(attributes, problem));
+  JAX_SAMPLE_TRY(set_logits(attributes, problem));
+  JAX_SAMPLE_TRY(check_widths(problem));
   JAX_SAMPLE_TRY(set_noise(attributes, problem));
   JAX_SAMPLE_TRY(set_kind(attributes.kind, problem));
   return set_task(problem);

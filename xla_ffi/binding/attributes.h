@@ -17,6 +17,9 @@ struct Attributes {
 
   // The v1 targets of the first release ignore these, so a call that has one must name a v2 target.
   int64_t uniform_bits = 23;
+  bool cdf = false;
+  float soft_cap = 0;      // 0 is none
+  int64_t vocab_size = 0;  // 0 is the logits' whole width
 
   // These are for tests. They change the route, and never the result.
   std::string_view instruction_set;
@@ -39,6 +42,9 @@ Status read_attribute(Attributes& a, std::string_view name, Read read) {
   if (name == "all_greedy") return take(a.all_greedy);
   if (name == "kind") return take(a.kind);
   if (name == "uniform_bits") return take(a.uniform_bits);
+  if (name == "cdf") return take(a.cdf);
+  if (name == "soft_cap") return take(a.soft_cap);
+  if (name == "vocab_size") return take(a.vocab_size);
   if (name == "instruction_set") return take(a.instruction_set);
   if (name == "block_threads") return take(a.block_threads);
   if (name == "cluster_blocks") return take(a.cluster_blocks);

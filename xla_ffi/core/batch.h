@@ -33,6 +33,23 @@ struct Batch {
     }
     return place;
   }
+
+  // The first row that has this place in such an array.
+  JAX_SAMPLE_INLINE uint32_t first_row_at(uint32_t place, AxisSet axes) const {
+    if (__builtin_expect(is_flat(axes), true)) return place;
+    uint32_t row = 0, stride = 1;
+    for (int axis = 0; axes; stride *= sizes[axis++], axes >>= 1) {
+      if (axes & 1) row += place % sizes[axis] * stride, place /= sizes[axis];
+    }
+    return row;
+  }
+
+  // How many rows such an array has.
+  int64_t rows_in(AxisSet axes) const {
+    int64_t count = rows != 0;
+    for (int axis = 0; axes && count; ++axis, axes >>= 1) count *= axes & 1 ? sizes[axis] : 1;
+    return count;
+  }
 };
 
 }  // namespace jax_sample

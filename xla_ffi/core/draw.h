@@ -1,4 +1,4 @@
-// Gumbel-max: the kept token with the highest z + noise wins, and the lowest index wins a tie.
+// The two ways to draw from the kept tokens.
 #pragma once
 
 #include "core/noise.h"
@@ -9,6 +9,7 @@ namespace jax_sample {
 // A token's sort key by its score, which is z plus noise.
 using Candidate = SortKeyOf<float>;
 
+// Gumbel-max: the kept token with the highest z + noise wins, and the lowest index wins a tie.
 struct Draw {
   Scale<float> scale;
   Noise noise;
@@ -43,6 +44,18 @@ struct Draw {
     const float u = noise.uniform(uint32_t(token));
     const bool may_win = may_reach(score(best), logit, float(bit_cast<int32_t>(noise.tail(u))));
     return may_win ? max(best, candidate(logit, token, u)) : best;
+  }
+};
+
+// The running weight of the kept tokens in order of index. A cdf draw takes the first token at
+// which that exceeds its uniform number times the total.
+struct Cdf {
+  SortKeyOf<float> cut;
+  bool keeps_all;  // whether the row has no filter, so that the cut drops only what has no weight
+  Scale<float> scale;
+
+  JAX_SAMPLE_INLINE Weight weight(float logit, int32_t token) const {
+    return Order<float>::sort_key(logit, token) >= cut ? scale.weight(logit) : 0;
   }
 };
 

@@ -1,12 +1,12 @@
-// The Gumbel noise of jax.random.categorical, computed for single tokens. This file alone knows how
-// random bits become noise, and so it also holds every bound on the noise.
+// A draw's randomness: the Gumbel noise of jax.random.categorical, computed for single tokens. This
+// file alone knows how random bits become noise, and so it also holds every bound on the noise.
 #pragma once
 
 #include "core/threefry.h"
 
 namespace jax_sample {
 
-enum class NoiseMode { kLow, kHigh };
+enum class NoiseMode { kLow, kHigh, kCdf };
 
 // How random bits become noise. It is the same for all rows of a call.
 struct NoiseType {
@@ -72,6 +72,9 @@ struct Noise {
   }
 
   JAX_SAMPLE_INLINE float uniform(uint64_t token) const { return uniform_of(bits(token)); }
+
+  // The one random number of a cdf draw, times 2^64. A row of that mode's noise has just two words.
+  JAX_SAMPLE_INLINE uint64_t cdf_uniform() const { return uint64_t(bits(0)) << 32 | bits(1); }
 
   // "high" noise gives a small uniform number more digits, from a second word. The last term is
   // JAX's, and keeps the number above 0.

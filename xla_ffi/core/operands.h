@@ -53,10 +53,11 @@ struct Buffers {
   Operand<int32_t> bitmask;
   Operand<uint32_t> key, noise_place;
   Operand<float> temperature, top_p, min_p, random_val;
-  Operand<int32_t> top_k, given_token;
+  Operand<int32_t> top_k, given_token, scored_tokens;
 
-  Result<int32_t> num_kept, cut_index, top_tokens;
-  Result<float> logprob, row_max, cut_logit, top_logprobs;
+  Result<int32_t> num_kept, cut_index, top_tokens, scored_ranks;
+  Result<float> logprob, row_max, cut_logit, top_logprobs, log_total, entropy, scored_logprobs,
+      stored_cut;
 };
 
 // Calls visit(name, operand, address of its value in `s`, width) for each member of Settings.
@@ -77,6 +78,7 @@ void for_each_operand(AnyBuffers& b, Visit visit) {
   visit("logits", b.logits, kAnyWidth);
   visit("bitmask", b.bitmask, kAnyWidth);
   visit("given_token", b.given_token, 1);
+  visit("scored_tokens", b.scored_tokens, kAnyWidth);
   Settings unused;
   for_each_setting(b, unused, [&](const char* name, auto& operand, auto*, int32_t width) {
     visit(name, operand, width);
@@ -94,6 +96,18 @@ void for_each_result(AnyBuffers& b, Visit visit) {
   visit("cut_index", b.cut_index, kNoAxis);
   visit("top_tokens", b.top_tokens, kAnyWidth);
   visit("top_logprobs", b.top_logprobs, kAnyWidth);
+  visit("log_total", b.log_total, kNoAxis);
+  visit("entropy", b.entropy, kNoAxis);
+  visit("scored_logprobs", b.scored_logprobs, kAnyWidth);
+  visit("scored_ranks", b.scored_ranks, kAnyWidth);
+  visit("stored_cut", b.stored_cut, 2);
+}
+
+inline bool has_results_beyond_token(const Buffers& b) {
+  int count = 0;
+  for_each_result(
+      b, [&](const char*, const auto& result, int32_t) { count += result.width != kAbsent; });
+  return count > (b.token.width != kAbsent);
 }
 
 // Whether the call has no buffer but those listed, which must be members of `b`. Code that takes

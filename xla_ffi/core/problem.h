@@ -4,6 +4,7 @@
 #include "core/logit_source.h"
 #include "core/noise.h"
 #include "core/operands.h"
+#include "core/soft_cap.h"
 #include "core/weights.h"
 
 namespace jax_sample {
@@ -12,7 +13,8 @@ namespace jax_sample {
 enum class Task {
   kSample,        // a token, by Gumbel-max
   kRandomSample,  // a token, by the caller's uniform number; the one task that takes float64
-  kLogprobs,      // any results
+  kLogprobs,      // a token by Gumbel-max, with log-probabilities
+  kCdfOrScore,    // any results that need no Gumbel noise, with a cdf draw if there is a key
 };
 
 enum class LogprobKind { kRaw, kTempered, kFiltered };
@@ -37,6 +39,7 @@ struct Options {
   Task task = Task::kSample;
   LogitType type = LogitType::kFloat32;
   Vocabulary vocab;
+  SoftCap soft_cap;
   LogprobKind kind = LogprobKind::kFiltered;
   bool temperature_last = false;
   bool all_greedy = false;  // a promise that every valid row is greedy
@@ -52,7 +55,9 @@ struct Options {
 struct Problem : Options, Buffers {
   Batch batch;
 
-  JAX_SAMPLE_INLINE int32_t top_n() const { return max(top_tokens.width, 0); }
+  JAX_SAMPLE_INLINE int32_t top_n() const {
+    return max(max(top_tokens.width, top_logprobs.width), 0);
+  }
 
   template <bool kFlat = false, class T>
   JAX_SAMPLE_INLINE const T* row_of(const Operand<T>& operand, uint32_t row, uint32_t width) const {
@@ -74,9 +79,11 @@ struct Problem : Options, Buffers {
   JAX_SAMPLE_INLINE Source logits_of(uint32_t row) const {
     const auto* first_row = static_cast<const typename Source::Stored*>(logits.data);
     const auto* words = bitmask ? row_of<kFlat>(bitmask, row, bitmask.width) : nullptr;
-    return {first_row + batch.place<kFlat>(row, logits.axes) * vocab.row_stride,
-            vocab.size,
-            {reinterpret_cast<const uint32_t*>(words), bitmask.width}};
+    Source source = {first_row + batch.place<kFlat>(row, logits.axes) * vocab.row_stride,
+                     vocab.size,
+                     {reinterpret_cast<const uint32_t*>(words), bitmask.width}};
+    if constexpr (!Source::kPlain) source.transform = soft_cap;
+    return source;
   }
 
   template <bool kFlat = false>
@@ -90,18 +97,30 @@ struct Problem : Options, Buffers {
 // Calls `function` with a value of the type of LogitSource that reads the problem's logits.
 template <class Function>
 auto with_source(const Problem& problem, Function function) {
-  return with_logit_type(problem.type,
-                         [&](auto logit) { return function(LogitSource<decltype(logit)>{}); });
+  return with_logit_type(problem.type, [&](auto logit) {
+    using Stored = decltype(logit);
+    if constexpr (!std::is_same_v<Stored, double>) {
+      if (problem.soft_cap.cap) return function(LogitSource<Stored, SoftCap>{});
+    }
+    return function(LogitSource<Stored>{});
+  });
 }
 
-// Calls `function` with the task as a type, if that task takes logits that are compared as `Value`.
-template <class Value, class Function>
+// Calls `function` with the task as a type. Only the pairs of source and task that set_options lets
+// through are compiled: float64 goes only with random_val, and a soft cap never does.
+template <class Source, class Function>
 auto with_task(Task task, Function function) {
-  if constexpr (!std::is_same_v<Value, double>) {
+  if constexpr (std::is_same_v<typename Source::Value, double>) {
+    return function(std::integral_constant<Task, Task::kRandomSample>{});
+  } else {
+    if constexpr (Source::kPlain) {
+      if (task == Task::kRandomSample)
+        return function(std::integral_constant<Task, Task::kRandomSample>{});
+    }
     if (task == Task::kSample) return function(std::integral_constant<Task, Task::kSample>{});
     if (task == Task::kLogprobs) return function(std::integral_constant<Task, Task::kLogprobs>{});
+    return function(std::integral_constant<Task, Task::kCdfOrScore>{});
   }
-  return function(std::integral_constant<Task, Task::kRandomSample>{});
 }
 
 }  // namespace jax_sample

@@ -1,17 +1,16 @@
-// The rule, for one row: from its settings to its cut, its token and its log-probabilities.
-// Every native route runs this. All of a row's threads run it in step and reach the same decisions.
-// `Row` is a StreamedRow, the CUB pipeline's sorted row, or a row of the tiled route. It has:
+// The rule, for one row: from its settings to its cut and its token.
 //
-//   lane(), lanes(), at(token), state(), maximum(), first()
-//   kSelects                                whether it can make top-k's and top-p's cuts. If so:
-//   with_top_k(k, scale, last_use, then)    see StreamedRow for these three
-//   nested_sums(outer, inner, scale)
-//   list_first(count, scale, emit)
+// Every native route runs this. All of a row's threads run it in step and reach the same decisions.
+// `Row` is a StreamedRow, the CUB pipeline's sorted row, or a row of the tiled route. StreamedRow
+// describes what it must have:
+//
+//   lane, lanes, at, state, maximum, first, softmax_sums and invert_cdf;
+//   kSelects, which says whether it can make the cuts of top-k and top-p;
+//   if it can, with_top_k, nested_sums, surprisal and list_first, and otherwise draw.
 #pragma once
 
 #include "core/draw.h"
-#include "core/row_state.h"
-#include "core/settings.h"
+#include "core/results.h"
 
 namespace jax_sample {
 
@@ -25,13 +24,20 @@ class Rule {
                                       const Settings& settings) {
     const Value maximum = row.maximum();
     if (is_valid(settings, maximum)) {
-      Rule(problem, number, row, settings, maximum).solve();
+      const int32_t token = Rule(problem, number, row, settings, maximum).solve();
+      if (row.lane() == 0) problem.token.set(number, token);
+      if constexpr (kManyResults)
+        ResultWriter<kTask, Row>(problem, number, row).write(settings, token);
     } else {
-      write_invalid(problem, number, row);
+      if (row.lane() == 0) problem.token.set(number, -1);
+      if constexpr (kManyResults) ResultWriter<kTask, Row>(problem, number, row).write_invalid();
     }
   }
 
  private:
+  static constexpr bool kManyResults = kTask == Task::kLogprobs || kTask == Task::kCdfOrScore;
+  static constexpr bool kGumbel = kTask == Task::kSample || kTask == Task::kLogprobs;
+
   JAX_SAMPLE_INLINE Rule(const Problem& problem, uint32_t number, Row& row,
                          const Settings& settings, Value maximum)
       : problem_(problem), number_(number), row_(row), settings_(settings), state_(row.state()) {
@@ -40,6 +46,7 @@ class Rule {
     state_.write([&](auto& state) { state.filter = filter; });
   }
 
+  // The scale on which top-p and min-p weigh.
   JAX_SAMPLE_INLINE const Scale<Value>& filter() const { return state_->filter; }
 
   JAX_SAMPLE_INLINE Scale<Value> scale_at(float temperature) const {
@@ -50,33 +57,52 @@ class Rule {
     return {scale_at(draw_temperature(settings_)), problem_.noise_of(number_, settings_)};
   }
 
-  // The scale of the log-probabilities that were asked for.
-  JAX_SAMPLE_INLINE Scale<Value> logprob_scale() const {
-    return scale_at(logprob_temperature(problem_, settings_));
+  // The temperature at which the results need the weight of the kept tokens, if they do.
+  JAX_SAMPLE_INLINE float sum_temperature() const {
+    return wants_kept_weight(problem_, settings_) ? logprob_temperature(problem_, settings_)
+                                                  : filter().temperature;
   }
 
-  // Only "filtered" needs the weight of the kept tokens. The others take any scale's count.
-  JAX_SAMPLE_INLINE Scale<Value> sum_scale() const {
-    return wants_filtered() ? logprob_scale() : filter();
+  // Whether top-p's cut must be exact. A Gumbel draw by itself can do with less.
+  JAX_SAMPLE_INLINE bool needs_cut() const {
+    const Problem& p = problem_;
+    if (kTask == Task::kCdfOrScore && (p.key || p.stored_cut)) return true;
+    return kManyResults &&
+           (p.num_kept || p.cut_logit || p.cut_index || wants_kept_weight(p, settings_));
   }
 
-  JAX_SAMPLE_INLINE void solve() {
-    int32_t token = -1;
-    if (kTask == Task::kLogprobs && !draws() && !needs_cut()) {
+  JAX_SAMPLE_INLINE void keep(Prefix<Value> kept) {
+    if constexpr (kManyResults) state_.write([&](auto& state) { state.kept = kept; });
+  }
+
+  // Returns the token, or -1 if none is drawn. With many results, it leaves the cut in the state.
+  JAX_SAMPLE_INLINE int32_t solve() {
+    if (kTask == Task::kCdfOrScore && !needs_cut()) {
       keep({});
-    } else if (is_greedy(settings_)) {
+      return -1;
+    }
+    if (is_greedy(settings_)) {
       const SortKey first = row_.first();
-      token = Order<Value>::index(first);
-      if (kTask == Task::kLogprobs) keep({first, {Weight(filter().unit), 1}});
-    } else if constexpr (!Row::kSelects) {
-      token = row_.draw(after_min_p({filter().finite_cut()}).cut, draw());
-    } else {
+      keep({first, {Weight(filter().unit), 1}});
+      return Order<Value>::index(first);
+    }
+    int32_t token = -1;
+    if constexpr (Row::kSelects) {
       token = row_.with_top_k(top_k_of(problem_, settings_), filter(),
                               /*last_use=*/kTask == Task::kSample,
                               [&](auto& head, SortKey cut) { return choose(head, cut); });
+    } else {
+      const Prefix<Value> kept = after_min_p({filter().finite_cut()});
+      keep(kept);
+      if constexpr (kGumbel) token = row_.draw(kept.cut, draw());
     }
-    if (row_.lane() == 0) problem_.token.set(number_, token);
-    if constexpr (kTask == Task::kLogprobs) write_logprobs(token);
+    if constexpr (kTask == Task::kCdfOrScore) {
+      if (!problem_.key) return -1;
+      const Draw cdf = draw();
+      token = row_.invert_cdf({state_->kept.cut, keeps_all(problem_, settings_), cdf.scale},
+                              cdf.noise.cdf_uniform());
+    }
+    return token;
   }
 
   // The steps after top-k. `head` holds at least the tokens that `cut` keeps.
@@ -90,23 +116,21 @@ class Rule {
       Prefix<Value> kept = {cut};
       if (settings_.top_p < 1) kept = head.prefix_holding(settings_.top_p, cut, filter());
       kept = after_min_p(kept);
-      if constexpr (kTask == Task::kLogprobs) {
-        if (lacks_sum(kept)) kept.sum = head.sum(kept.cut, sum_scale());
-        keep(kept);
+      // The sorted tokens give the sums more cheaply than a pass over the row would.
+      if (kManyResults && lacks_sum(problem_, settings_, kept)) {
+        kept.sum = head.sum(kept.cut, scale_at(sum_temperature()));
       }
-      return draws() ? head.draw(kept.cut, draw()) : -1;
+      keep(kept);
+      if constexpr (kGumbel) return head.draw(kept.cut, draw());
+      return -1;
     }
-  }
-
-  JAX_SAMPLE_INLINE void keep(Prefix<Value> kept) {
-    state_.write([&](auto& state) { state.kept = kept; });
   }
 
   // This also forgets a sum that no longer holds, or is not on the scale that the results need.
   JAX_SAMPLE_INLINE Prefix<Value> after_min_p(Prefix<Value> kept) const {
     const SortKey likely = is_zero(settings_.min_p) ? 0 : filter().cut_at(min_p_least_z(settings_));
-    const bool holds = kTask == Task::kLogprobs && likely <= kept.cut &&
-                       sum_scale().temperature == filter().temperature;
+    const bool holds =
+        kManyResults && likely <= kept.cut && sum_temperature() == filter().temperature;
     return {max(kept.cut, likely), holds ? kept.sum : WeightAndCount{}};
   }
 
@@ -121,14 +145,15 @@ class Rule {
     return head.prefix_holding(share * settings_.random_val, cut, filter()).cut;
   }
 
-  // A token needs no exact nucleus. The winner among a few tokens too many is the winner among the
-  // kept ones if it is kept itself; if it is not, neither is any token after it.
+  // A Gumbel draw needs no exact nucleus. It draws from a few tokens too many, and if the winner is
+  // kept, it is also the winner among the kept ones. If it is not kept, neither is any token after
+  // it, so the draw is repeated among the tokens before it.
   JAX_SAMPLE_INLINE int32_t draw_until_kept(Row& row, SortKey top_k_cut) {
     Prefix<Value> kept = {top_k_cut};
     SortKey sure = 0;
     if (settings_.top_p < 1) {
       const auto bracket = row.bracket(top_k_cut, settings_.top_p, filter());
-      if (needs_cut()) {
+      if (!kGumbel || needs_cut()) {
         kept = row.prefix_holding(settings_.top_p, top_k_cut, filter(), bracket.window);
       } else {
         kept = {bracket.window.lowest}, sure = bracket.sure;
@@ -138,86 +163,18 @@ class Rule {
     state_.write([&](auto& state) {
       state.kept = kept, state.top_k_cut = top_k_cut, state.surely_kept = sure;
     });
-    if (!draws()) return -1;
-    while (true) {
-      const int32_t token = row.draw(state_->kept.cut, draw());
-      if (state_->kept.cut >= state_->surely_kept) return token;
-      const SortKey winner = Order<Value>::sort_key(row.at(token), token);
-      if (winner >= state_->surely_kept) return token;
-      keep({winner + 1});
-      const NestedSums weights = row.nested_sums(state_->top_k_cut, winner + 1, filter());
-      if (weights.inner.weight < share_of(settings_.top_p, weights.outer)) return token;
-    }
-  }
-
-  JAX_SAMPLE_INLINE bool draws() const { return kTask == Task::kSample || problem_.key; }
-
-  JAX_SAMPLE_INLINE bool needs_cut() const {
-    return kTask == Task::kLogprobs &&
-           (problem_.num_kept || problem_.cut_logit || problem_.cut_index || wants_filtered());
-  }
-
-  JAX_SAMPLE_INLINE bool wants_logprobs() const { return problem_.logprob || problem_.top_n(); }
-
-  JAX_SAMPLE_INLINE bool wants_filtered() const {
-    return wants_logprobs() && problem_.kind == LogprobKind::kFiltered;
-  }
-
-  JAX_SAMPLE_INLINE bool lacks_sum(const Prefix<Value>& kept) const {
-    return (problem_.num_kept && !kept.sum.count) || (wants_filtered() && !kept.sum.weight);
-  }
-
-  JAX_SAMPLE_INLINE void write_logprobs(int32_t drawn) {
-    constexpr SortKey kNothing = Order<Value>::kNothing;
-    const Problem& p = problem_;
-    const Prefix<Value>& known = state_->kept;
-    const Scale<Value> scale = logprob_scale();
-    const SortKey cut = known.cut, support = wants_filtered() ? cut : scale.finite_cut();
-    const NestedSums found =
-        row_.nested_sums(wants_logprobs() && !wants_filtered() ? support : kNothing,
-                         lacks_sum(known) ? cut : kNothing, scale);
-    const WeightAndCount kept = lacks_sum(known) ? found.inner : known.sum;
-    if (row_.lane() == 0) {
-      p.num_kept.set(number_, int32_t(kept.count));
-      p.row_max.set(number_, filter().maximum);
-      p.cut_logit.set(number_, Order<Value>::value(cut));
-      p.cut_index.set(number_, Order<Value>::index(cut));
-    }
-    if (!wants_logprobs()) return;
-
-    const float log_total = scale.log_of(wants_filtered() ? kept.weight : found.outer);
-    const auto logprob_of = [&](SortKey key) {
-      return key >= support ? scale.z(Order<Value>::value(key)) - log_total : -kInfinity;
-    };
-
-    if (p.logprob && row_.lane() == 0) {
-      const int32_t token = p.given_token ? *p.row_of(p.given_token, number_, 1) : drawn;
-      const bool exists = token >= 0 && token < p.vocab.size;
-      p.logprob.set(number_,
-                    exists ? logprob_of(Order<Value>::sort_key(row_.at(token), token)) : kNaN);
-    }
-    if (p.top_n()) {
-      row_.list_first(p.top_n(), filter(), [&](int32_t position, SortKey key) {
-        p.top_tokens.set(number_, position, Order<Value>::index(key));
-        p.top_logprobs.set(number_, position, logprob_of(key));
-      });
-    }
-  }
-
-  static JAX_SAMPLE_INLINE void write_invalid(const Problem& p, uint32_t number, Row& row) {
-    if (row.lane() == 0) p.token.set(number, -1);
-    if constexpr (kTask == Task::kLogprobs) {
-      if (row.lane() == 0) {
-        p.num_kept.set(number, 0);
-        p.row_max.set(number, kNaN);
-        p.cut_logit.set(number, kNaN);
-        p.cut_index.set(number, -1);
-        p.logprob.set(number, kNaN);
+    if constexpr (kGumbel) {
+      while (true) {
+        const int32_t token = row.draw(state_->kept.cut, draw());
+        if (state_->kept.cut >= state_->surely_kept) return token;
+        const SortKey winner = Order<Value>::sort_key(row.at(token), token);
+        if (winner >= state_->surely_kept) return token;
+        state_.write([&](auto& state) { state.kept = {winner + 1}; });
+        const NestedSums weights = row.nested_sums(state_->top_k_cut, winner + 1, filter());
+        if (weights.inner.weight < share_of(settings_.top_p, weights.outer)) return token;
       }
-      for (int64_t position = row.lane(); position < p.top_n(); position += row.lanes()) {
-        p.top_tokens.set(number, position, -1);
-        p.top_logprobs.set(number, position, kNaN);
-      }
+    } else {
+      return -1;
     }
   }
 

@@ -56,13 +56,21 @@ class SortedRow {
     return {group_.template reduce<Sum>(weight), uint64_t(count)};
   }
 
-  JAX_SAMPLE_INLINE int32_t draw(SortKey cut, const Draw& draw) {
-    Candidate best = Draw::worst();
+  // Calls visit(key) for this thread's share of the tokens that `cut` keeps.
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_kept(SortKey cut, Visit visit) const {
     for (int64_t at = group_.lane(); at < list_.size; at += group_.lanes()) {
       const SortKey key = list_.sort_key(at);
       if (key < cut) break;
-      best = draw.consider(best, Order<float>::value(key), Order<float>::index(key));
+      visit(key);
     }
+  }
+
+  JAX_SAMPLE_INLINE int32_t draw(SortKey cut, const Draw& draw) {
+    Candidate best = Draw::worst();
+    for_each_kept(cut, [&](SortKey key) {
+      best = draw.consider(best, Order<float>::value(key), Order<float>::index(key));
+    });
     return Order<float>::index(group_.template reduce<Max>(best));
   }
 

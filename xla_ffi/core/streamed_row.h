@@ -25,6 +25,8 @@
 //                           The sums over what each of two cuts keeps.
 //   draw_in_window(window, draw, best)
 //                           The better of `best` and the window's best candidate.
+//   softmax_sums(scale, extras), surprisal(cut, scale), invert_cdf(cdf, u)
+//                           As StreamedRow's below.
 #pragma once
 
 #include <utility>
@@ -105,6 +107,21 @@ class StreamedRow {
                                            const Scale<Value>& scale) {
     outer = min(outer, inner);
     return outer <= top() ? passes_.nested_sums(outer, inner, scale) : NestedSums{};
+  }
+
+  // The sums over the whole row.
+  JAX_SAMPLE_INLINE SoftmaxSums softmax_sums(const Scale<Value>& scale, SoftmaxExtras extras) {
+    return passes_.softmax_sums(scale, extras);
+  }
+
+  // SoftmaxSums::surprisal over what `cut` keeps.
+  JAX_SAMPLE_INLINE Weight surprisal(SortKey cut, const Scale<Value>& scale) {
+    return passes_.surprisal(cut, scale);
+  }
+
+  // The cdf draw's token, for the uniform number u / 2^64.
+  JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
+    return passes_.invert_cdf(cdf, u);
   }
 
   // Brackets the token at which the running weight of the tokens before `cut` reaches `share`.

@@ -1,4 +1,4 @@
-// The tiled kernels' workspace: a result for each tile of each row. It needs no CUDA.
+// A workspace of the tiled routes: a partial for each tile of each row. It needs no CUDA.
 //
 // Exported programs store the size, so it must never grow under the same FFI target name.
 #pragma once
@@ -9,7 +9,7 @@ namespace jax_sample {
 
 constexpr int32_t kTileTokens = 1024, kBytesPerTile = 16;
 
-// Tiles start on 16-byte boundaries, so the first may start up to 7 tokens before its row.
+// Some kernels start their tiles on 16-byte boundaries, up to 7 tokens before the row.
 constexpr int64_t tiles_in_row(int64_t vocab) {
   return (vocab + 7 + kTileTokens - 1) / kTileTokens;
 }

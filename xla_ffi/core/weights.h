@@ -4,6 +4,7 @@
 // split among threads, on the batch around it or on its alignment.
 #pragma once
 
+#include "core/fast_math.h"
 #include "core/order.h"
 
 namespace jax_sample {
@@ -25,53 +26,34 @@ struct NestedSums {
   WeightAndCount inner;
 };
 
+// The sums behind a softmax, over the tokens whose z is finite.
+struct SoftmaxSums {
+  Weight total;
+  Weight surprisal;  // of each weight w times -log2(w), which is less than the maximum's weight
+  uint64_t count;
+
+  JAX_SAMPLE_INLINE SoftmaxSums operator+(SoftmaxSums other) const {
+    return {total + other.total, surprisal + other.surprisal, count + other.count};
+  }
+};
+
+// Which of those are wanted besides the total.
+struct SoftmaxExtras {
+  bool surprisal, count;
+};
+
 // The least whole weight that reaches `share` of `total`. It is at least 1, because the first token
 // is always kept.
 JAX_SAMPLE_INLINE Weight share_of(double share, Weight total) {
   return max<Weight>(min(Weight(ceil(share * double(total))), total), 1);
 }
 
-#ifndef __CUDACC__
-// 2^x for x <= 0, within 2e-7. Scalars and vectors of any width run the same operations, so they
-// agree bit for bit.
-template <class Floats, class Words>
-JAX_SAMPLE_INLINE Floats exp2_series(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;
-  x = x > -100.0f ? x : -100.0f;
-  const Floats rounded = x + kRounder;
-  const Floats f = x - (rounded - kRounder);
-  Floats power = f * 1.5403530e-4f + 1.3333558e-3f;
-  power = power * f + 9.6181291e-3f;
-  power = power * f + 5.5504109e-2f;
-  power = power * f + 2.4022651e-1f;
-  power = power * f + 6.9314718e-1f;
-  power = power * f + 1.0f;
-  return bit_cast<Floats>(bit_cast<Words>(power) + (bit_cast<Words>(rounded) << 23));
-}
-
+#ifdef __CUDACC__
+JAX_SAMPLE_INLINE Weight round_weight(float weight) { return __float2ull_rn(weight); }
+#else
 // The nearest integer to a weight under 2^51, by an addition that compilers can vectorise.
 JAX_SAMPLE_INLINE Weight round_weight(float weight) {
   return bit_cast<Weight>(double(weight) + 0x1p52) - bit_cast<Weight>(0x1p52);
-}
-#endif
-
-#ifdef __CUDACC__
-JAX_SAMPLE_INLINE float reciprocal(float x) { return __fdividef(1, x); }
-JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) { return __fmaf_ru(a, b, c); }
-JAX_SAMPLE_INLINE Weight round_weight(float weight) { return __float2ull_rn(weight); }
-
-JAX_SAMPLE_INLINE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-#else
-JAX_SAMPLE_INLINE float fast_exp2(float x) { return exp2_series<float, uint32_t>(x); }
-JAX_SAMPLE_INLINE float reciprocal(float x) { return 1 / x; }
-
-JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) {
-  const double exact = double(a) * b + c;
-  const float nearest = exact < -FLT_MAX ? -FLT_MAX : float(exact);
-  return nearest < exact ? nextafterf(nearest, kInfinity) : nearest;
 }
 #endif
 
@@ -136,6 +118,11 @@ struct Scale {
   }
 
   JAX_SAMPLE_INLINE Weight weight(Value logit) const { return round_weight(exp_z(logit) * unit); }
+
+  // One token's term of SoftmaxSums::surprisal.
+  JAX_SAMPLE_INLINE Weight surprisal(float logit) const {
+    return round_weight(exp_z(logit) * unit * -max(log2_weight(logit), -100.0f));
+  }
 
   JAX_SAMPLE_INLINE float log_of(Weight total) const { return accurate_log(float(total) / unit); }
 

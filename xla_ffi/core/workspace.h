@@ -11,13 +11,15 @@ struct Workspace {
 };
 
 struct Workspaces {
-  Workspace main;  // the sort's buffers, or the tiled route's partial draws
+  Workspace main;     // the sort's buffers, or a tiled route's partials for the draw
+  Workspace softmax;  // a tiled route's partials for the other results
 };
 
 // Calls visit(name of the result, workspace) for each.
 template <class Visit>
 void for_each_workspace(Workspaces& workspaces, Visit visit) {
   visit("workspace", workspaces.main);
+  visit("softmax_workspace", workspaces.softmax);
 }
 
 }  // namespace jax_sample

@@ -117,6 +117,13 @@ void forbid(const Logit* tile, int32_t size, const uint32_t* words, Logit* out) 
 }
 
 template <class Logit>
+void soft_cap(const Logit* tile, int32_t size, SoftCap cap, float* out) {
+  for (int32_t at = 0; at < size; at += kLanes) {
+    store(out + at, cap.apply<Floats, Vector<double, kLanes>>(load_floats(tile + at)));
+  }
+}
+
+template <class Logit>
 bool update_maxima(const Logit* tile, int32_t size, Signed<Logit>* maxima) {
   using V = Vector<Signed<Logit>>;
   V magnitude = {};
@@ -168,23 +175,27 @@ int32_t collect(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16
 }
 
 template <class Logit>
-WeightAndCount sum(const Logit* tile, int32_t size, float value, int32_t last,
-                   const Scale<float>& shared) {
+SoftmaxSums sum(const Logit* tile, int32_t size, float value, int32_t last,
+                const Scale<float>& shared, bool with_surprisal) {
   const Scale<float> scale = shared;
   Ints offset = {}, count = {};
   for (int lane = 0; lane < kLanes; ++lane) offset[lane] = lane;
-  float weights[kTile];
+  alignas(kVectorBytes) float weights[kTile], surprisals[kTile];
   for (int32_t at = 0; at < size; at += kLanes, offset += kLanes) {
-    const Floats logits = load_floats(tile + at);
+    const Floats logits = load_floats(tile + at), exponent = scale.log2_weight(logits);
     const Ints kept = (logits > value) | ((logits == value) & (offset <= last));
-    const Floats weight = exp2_series<Floats, Words>(scale.log2_weight(logits)) * scale.unit;
-    store(weights + at, Ints(weight) & kept);
+    const Floats weight = Floats(Ints(exp2_series<Floats, Words>(exponent) * scale.unit) & kept);
+    store(weights + at, weight);
+    if (with_surprisal) store(surprisals + at, weight * (exponent > -100.0f ? -exponent : 100.0f));
     count -= kept;
   }
-  WeightAndCount total = {};
-  for (int32_t at = 0; at < size; ++at) total.weight += round_weight(weights[at]);
-  for (int lane = 0; lane < kLanes; ++lane) total.count += count[lane];
-  return total;
+  SoftmaxSums sums = {};
+  for (int32_t at = 0; at < size; ++at) sums.total += round_weight(weights[at]);
+  if (with_surprisal) {
+    for (int32_t at = 0; at < size; ++at) sums.surprisal += round_weight(surprisals[at]);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) sums.count += count[lane];
+  return sums;
 }
 
 template <class Logit>
@@ -224,10 +235,10 @@ int32_t filter_by_noise(const Logit* tile, uint32_t first, uint16_t* offsets, in
 template <class Logit>
 constexpr TypedLoops<Logit> typed_loops() {
   if constexpr (std::is_same_v<Logit, double>) {
-    return {forbid<Logit>, update_maxima<Logit>, collect<Logit>, nullptr, nullptr};
+    return {forbid<Logit>, nullptr, update_maxima<Logit>, collect<Logit>, nullptr, nullptr};
   } else {
-    return {forbid<Logit>, update_maxima<Logit>, collect<Logit>, sum<Logit>,
-            filter_by_noise<Logit>};
+    return {forbid<Logit>,  soft_cap<Logit>, update_maxima<Logit>,
+            collect<Logit>, sum<Logit>,      filter_by_noise<Logit>};
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/draw.h"
 #include "core/logit.h"
+#include "core/soft_cap.h"
 
 namespace jax_sample::cpu {
 
@@ -39,14 +40,16 @@ template <class Logit>
 struct TypedLoops {
   // Copies the tile, with -inf for the tokens whose bit in `words` is clear.
   void (*forbid)(const Logit* tile, int32_t size, const uint32_t* words, Logit* out);
+  // Applies the cap to the tile. It is null for float64.
+  void (*soft_cap)(const Logit* tile, int32_t size, SoftCap cap, float* out);
   // Raises maxima[i] to tile[i]. Returns whether the tile has a NaN.
   bool (*update_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
   // Writes the offsets of the tokens that reach `threshold`, and returns their number.
   int32_t (*collect)(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16_t* offsets);
-  // Sums over the tokens above `value`, and those equal to it up to offset `last`. It is null for
-  // float64.
-  WeightAndCount (*sum)(const Logit* tile, int32_t size, float value, int32_t last,
-                        const Scale<float>& scale);
+  // Sums over the tokens above `value`, and those equal to it up to offset `last`. The surprisal is
+  // 0 unless it is asked for. This is null for float64.
+  SoftmaxSums (*sum)(const Logit* tile, int32_t size, float value, int32_t last,
+                     const Scale<float>& scale, bool with_surprisal);
   // Keeps the offsets of the tokens whose noise may take them to `score`, and returns their number.
   // The tile starts at token `first`. Null for float64.
   int32_t (*filter_by_noise)(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,

@@ -26,7 +26,7 @@ class Passes : public OneThread {
   using SortKey = SortKeyOf<Value>;
   using StateStorage = PlainRowState<Value>;
 
-  Passes(Source logits, const TypedLoops<Logit>& loops)
+  Passes(Source logits, const Loops& loops)
       : logits_(logits), loops_(loops), tiles_(logits, loops) {}
 
   uint32_t list_capacity() const { return kListCapacity; }
@@ -82,9 +82,51 @@ class Passes : public OneThread {
   }
 
   NestedSums nested_sums(SortKey outer, SortKey inner, const Scale<Value>& scale) {
-    const WeightAndCount all = sum(outer, scale);
-    if (inner > Order<Value>::at_most(scale.maximum)) return {all.weight};
-    return {all.weight, inner == outer ? all : sum(inner, scale)};
+    const SoftmaxSums all = sum(outer, scale, false);
+    if (inner > Order<Value>::at_most(scale.maximum)) return {all.total};
+    const SoftmaxSums kept = inner == outer ? all : sum(inner, scale, false);
+    return {all.total, {kept.total, kept.count}};
+  }
+
+  SoftmaxSums softmax_sums(const Scale<float>& scale, SoftmaxExtras extras) {
+    return sum(scale.finite_cut(), scale, extras.surprisal);
+  }
+
+  Weight surprisal(SortKey cut, const Scale<float>& scale) {
+    return sum(cut, scale, true).surprisal;
+  }
+
+  // Finds the stretch of tiles that holds the token, then the tile, and then the token.
+  int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
+    constexpr int kStretches = 1 << kBinBits;
+    const int64_t stretch = (int64_t(logits_.size - 1) / kTile / kStretches + 1) * kTile;
+    Weight weights[kStretches];
+    std::fill_n(weights, (logits_.size - 1) / stretch + 1, 0);
+    const SoftmaxSums all = sum(cdf.cut, cdf.scale, false, [&](int32_t start, Weight weight) {
+      weights[start / stretch] += weight;
+    });
+    Weight target = uint128_t(u) * all.total >> 64;
+    int64_t number = 0;
+    for (; target >= weights[number]; ++number) target -= weights[number];
+
+    int32_t token = -1;
+    const auto search = [&](const Logit* tile, int32_t start, int32_t size) {
+      for (int32_t at = 0; at < size && token < 0; at += kTileStep) {
+        const Weight step =
+            sum_densely(tile + at, start + at, kTileStep, cdf.cut, cdf.scale, false).total;
+        if (target >= step) {
+          target -= step;
+          continue;
+        }
+        for (token = start + at;; ++token) {
+          const Weight weight = cdf.weight(widen(tile[token - start]), token);
+          if (target < weight) break;
+          target -= weight;
+        }
+      }
+    };
+    tiles_.for_each(search, number * stretch, (number + 1) * stretch);
+    return token;
   }
 
   // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
@@ -113,31 +155,54 @@ class Passes : public OneThread {
   // Weighing one token costs about as much as weighing this many in a vector loop.
   static constexpr int kVectorAdvantage = 8;
 
-  WeightAndCount sum(SortKey cut, const Scale<Value>& scale) {
-    WeightAndCount total = {};
-    if constexpr (!Order<Value>::kWide) {
-      if (cut == Order<float>::at_least(-FLT_MAX)) {
-        if (whole_row_temperature_ == scale.temperature) return whole_row_;
-        tiles_.for_each([&](const Logit* tile, int32_t, int32_t size) {
-          total = total + loops_.sum(tile, size, -FLT_MAX, size, scale);
-        });
-        whole_row_temperature_ = scale.temperature;
-        return whole_row_ = total;
-      }
+  static bool is_whole_row(SortKey cut) {
+    return cut == Order<Value>::at_least(Order<Value>::kLowestFinite);
+  }
+
+  // The sums over what `cut` keeps.
+  SoftmaxSums sum(SortKey cut, const Scale<Value>& scale, bool with_surprisal) {
+    if (is_whole_row(cut) && whole_row_temperature_ == scale.temperature && !with_surprisal)
+      return whole_row_;
+    return sum(cut, scale, with_surprisal, [](int32_t, Weight) {});
+  }
+
+  // This one also calls on_tile(first token, weight) for each tile.
+  template <class OnTile>
+  SoftmaxSums sum(SortKey cut, const Scale<Value>& scale, bool with_surprisal, OnTile on_tile) {
+    SoftmaxSums all = {};
+    const auto add = [&](int32_t start, SoftmaxSums tile) {
+      all = all + tile, on_tile(start, tile.total);
+    };
+    if (!Order<Value>::kWide && is_whole_row(cut)) {
+      tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+        add(start, sum_densely(tile, start, size, cut, scale, with_surprisal));
+      });
+      whole_row_temperature_ = scale.temperature;
+      return whole_row_ = all;
     }
     collect_tiles(cut, [&](const Logit* tile, int32_t start, int32_t size, int32_t count) {
-      if constexpr (!Order<Value>::kWide) {
-        if (count * kVectorAdvantage > size) {
-          const int64_t last = std::max<int64_t>(int64_t(kLastIndex) - uint32_t(cut) - start, -1);
-          total = total + loops_.sum(tile, size, Order<float>::value(cut), last, scale);
-          return;
-        }
+      if (!Order<Value>::kWide && count * kVectorAdvantage > size) {
+        return add(start, sum_densely(tile, start, size, cut, scale, with_surprisal));
       }
-      visit_collected(
-          tile, start, count, {cut, Order<Value>::at_most(scale.maximum)},
-          [&](Value logit, SortKey) { total = total + WeightAndCount{scale.weight(logit), 1}; });
+      SoftmaxSums sums = {};
+      visit_collected(tile, start, count, {cut, Order<Value>::at_most(scale.maximum)},
+                      [&](Value logit, SortKey) {
+                        sums = sums + SoftmaxSums{scale.weight(logit),
+                                                  with_surprisal ? scale.surprisal(logit) : 0, 1};
+                      });
+      add(start, sums);
     });
-    return total;
+    return all;
+  }
+
+  // The same for one tile, in a vector loop. There is none for float64.
+  SoftmaxSums sum_densely(const Logit* tile, int32_t start, int32_t size, SortKey cut,
+                          const Scale<Value>& scale, bool with_surprisal) const {
+    if constexpr (!Order<Value>::kWide) {
+      const int64_t last = std::max<int64_t>(int64_t(kLastIndex) - uint32_t(cut) - start, -1);
+      return loops_.sum(tile, size, Order<float>::value(cut), last, scale, with_surprisal);
+    }
+    return {};
   }
 
   // The index of token number `count`, in index order, among those that reach `value`.
@@ -186,7 +251,7 @@ class Passes : public OneThread {
   const TypedLoops<Logit>& loops_;
   Tiles<Source> tiles_;
   // Top-p and the log-probabilities often both need the sum over the whole row.
-  WeightAndCount whole_row_ = {};
+  SoftmaxSums whole_row_ = {};
   float whole_row_temperature_ = 0;
   uint16_t offsets_[kTile + kSpare];
   SortKey list_[kListCapacity];

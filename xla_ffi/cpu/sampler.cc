@@ -24,7 +24,7 @@ void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
     using Source = decltype(source);
     Passes<Source> passes(problem.logits_of<Source>(number), loops);
     StreamedRow row(passes, {passes.maximum()});
-    with_task<typename Source::Value>(problem.task, [&](auto task) {
+    with_task<Source>(problem.task, [&](auto task) {
       Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row,
                                                         problem.settings_of(number));
     });

@@ -1,4 +1,4 @@
-// A row as tiles for the vector loops: masked, padded with -inf, and skipped where nothing matters.
+// A row as tiles for the vector loops: transformed, masked, and padded with -inf.
 #pragma once
 
 #include <algorithm>
@@ -12,22 +12,19 @@ namespace jax_sample::cpu {
 template <class Source>
 class Tiles {
  public:
-  using Logit = typename Source::Stored;
+  using Stored = typename Source::Stored;
+  // The type of a tile's entries. The loops compare plain logits as they are stored.
+  using Logit = std::conditional_t<Source::kPlain, Stored, float>;
   using Value = typename Source::Value;
 
-  Tiles(Source logits, const TypedLoops<Logit>& loops) : logits_(logits), loops_(loops) {}
+  Tiles(Source logits, const Loops& loops) : logits_(logits), loops_(loops), stored_loops_(loops) {}
 
-  // Calls visit(tile, first token, padded size) for each tile.
+  // Calls visit(tile, first token, padded size) for each tile from token `begin` up to `end`.
   template <class Visit>
-  void for_each(Visit visit) {
-    for (int64_t first = 0; first < logits_.size; first += kTile) {
+  void for_each(Visit visit, int64_t begin = 0, int64_t end = kLastIndex) {
+    for (int64_t first = begin; first < std::min<int64_t>(end, logits_.size); first += kTile) {
       const int32_t size = std::min<int64_t>(logits_.size - first, kTile), padded = pad(size);
-      const Logit* tile = logits_.data + first;
-      if (size < padded) {
-        memcpy(copy_, tile, size * sizeof(Logit));
-        std::fill(copy_ + size, copy_ + padded, logit_of(kMinusInfinity));
-        tile = copy_;
-      }
+      const Logit* tile = load(logits_.data + first, size);
       if (logits_.mask.present()) {
         uint32_t words[kTile / 32];
         for (int32_t at = 0; at < padded / 32; ++at) words[at] = logits_.mask.word(first / 32 + at);
@@ -104,9 +101,26 @@ class Tiles {
 
   static Logit logit_of(Signed<Logit> x) { return bit_cast<Logit>(flip_negatives<Logit>(x)); }
 
+  const Logit* load(const Stored* stored, int32_t size) {
+    if (size < pad(size)) {
+      const auto padding =
+          bit_cast<Stored>(flip_negatives<Stored>(Signed<Stored>(~kInfinityBits<Stored>)));
+      std::fill(std::copy_n(stored, size, padded_), padded_ + pad(size), padding);
+      stored = padded_;
+    }
+    if constexpr (Source::kPlain) {
+      return stored;
+    } else {
+      stored_loops_.soft_cap(stored, pad(size), logits_.transform, copy_);
+      return copy_;
+    }
+  }
+
   const Source logits_;
   const TypedLoops<Logit>& loops_;
+  const TypedLoops<Stored>& stored_loops_;
   int32_t groups_ = 0;
+  alignas(64) Stored padded_[kTile];
   alignas(64) Logit copy_[kTile];
   alignas(64) Signed<Logit> maxima_[kTile];
 };

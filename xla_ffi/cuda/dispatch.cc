@@ -8,38 +8,73 @@ namespace {
 // A shorter row would not fill one block of the tiled kernels.
 constexpr int32_t kLeastTiledVocab = 4096;
 
-bool all_operands_are_flat(const Problem& p) {
-  bool flat = p.batch.is_flat(p.noise_axes);
-  for_each_operand(
-      p, [&](const char*, const auto& operand, int32_t) { flat &= p.batch.is_flat(operand.axes); });
-  return flat;
+// A tile's end must fit an int32.
+constexpr int32_t kMostTiledVocab = 1 << 30;
+
+// Whether the results depend on which tokens the filters keep, beyond the token itself.
+bool describes_kept_tokens(const Problem& p) {
+  return p.num_kept || (p.task != Task::kSample && p.kind == LogprobKind::kFiltered);
 }
 
 bool tiled_draw_accepts(const Problem& p) {
-  const bool known = has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.top_k,
-                              p.top_p, p.min_p, p.token);
-  // Greedy rows need neither a cut nor noise.
-  const bool simple = p.all_greedy || (!p.top_k && !p.top_p && p.noise.mode == NoiseMode::kLow);
+  const bool known =
+      p.task != Task::kCdfOrScore &&
+      has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.top_k, p.top_p,
+               p.min_p, p.token, p.logprob, p.num_kept, p.row_max, p.log_total);
+  // Greedy rows need neither a cut nor noise. Tiles can draw under min-p, but cannot weigh its cut.
+  const bool simple = p.all_greedy || (!p.top_k && !p.top_p && p.noise.mode == NoiseMode::kLow &&
+                                       !(p.min_p && describes_kept_tokens(p)));
   // Each draw has its own partials, so those of many draws from one row could dwarf the logits.
   const bool one_draw_a_row = p.logits.axes == p.batch.all_axes;
-  // The rows are a grid's second dimension, and a tile's end must fit an int32.
-  const bool fits = p.batch.rows <= 65535 && p.vocab.size <= 1 << 30;
-  return known && simple && one_draw_a_row && fits && all_operands_are_flat(p);
+  // These kernels can be over in a microsecond, and spend none of it on finding a row's operands.
+  bool flat = p.batch.is_flat(p.noise_axes);
+  for_each_operand(
+      p, [&](const char*, const auto& operand, int32_t) { flat &= p.batch.is_flat(operand.axes); });
+  // The rows are a grid's second dimension.
+  return known && simple && one_draw_a_row && flat && p.batch.rows <= 65535;
+}
+
+bool tiled_softmax_accepts(const Problem& p) {
+  const bool known =
+      p.task == Task::kCdfOrScore &&
+      has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.top_k, p.top_p,
+               p.min_p, p.given_token, p.scored_tokens, p.token, p.logprob, p.num_kept, p.row_max,
+               p.log_total, p.entropy, p.scored_logprobs, p.scored_ranks);
+  // Filters may be given if all that they can do is make a row invalid.
+  const bool unfiltered = !(p.top_k || p.top_p || p.min_p) || !(p.key || describes_kept_tokens(p));
+  // Rows with the same logits share their partials, so nothing that goes into those may differ.
+  const AxisSet weighed = p.scored_ranks ? p.batch.all_axes : p.bitmask.axes | p.temperature.axes;
+  const int64_t tiles = p.batch.rows_in(p.logits.axes) * tiles_in_row(p.vocab.size);
+  return known && unfiltered && (weighed & ~p.logits.axes) == 0 && tiles <= INT32_MAX;
+}
+
+Route fastest_route(const Problem& p) {
+  if (p.vocab.size > kMostTiledVocab) return Route::kCluster;
+  if (tiled_draw_accepts(p)) return Route::kTiledDraw;
+  return tiled_softmax_accepts(p) ? Route::kTiledSoftmax : Route::kCluster;
 }
 
 }  // namespace
 
+Workspaces tiled_workspaces(const Problem& p) {
+  const size_t bytes = tile_workspace_size(p.batch.rows_in(p.logits.axes), p.vocab.size);
+  Workspaces needed;
+  if (p.key) needed.main.bytes = bytes;
+  if (!p.key || has_results_beyond_token(p)) needed.softmax.bytes = bytes;
+  return needed;
+}
+
 Workspaces wanted_workspaces(const Problem& p) {
-  Workspaces wanted;
-  if (p.vocab.size >= kLeastTiledVocab && tiled_draw_accepts(p)) {
-    wanted.main.bytes = tile_workspace_size(p.batch.rows, p.vocab.size);
-  }
-  return wanted;
+  const bool tiled = p.vocab.size >= kLeastTiledVocab && fastest_route(p) != Route::kCluster;
+  return tiled ? tiled_workspaces(p) : Workspaces{};
 }
 
 Route choose_route(const Problem& p, const Workspaces& workspaces, LaunchOverrides overrides) {
-  if (overrides.block_threads || overrides.cluster_blocks > 1) return Route::kCluster;
-  return workspaces.main.bytes && tiled_draw_accepts(p) ? Route::kTiledDraw : Route::kCluster;
+  const Workspaces needed = tiled_workspaces(p);
+  const bool lacks_one = (needed.main.bytes && !workspaces.main.bytes) ||
+                         (needed.softmax.bytes && !workspaces.softmax.bytes);
+  const bool forced = overrides.block_threads || overrides.cluster_blocks > 1;
+  return lacks_one || forced ? Route::kCluster : fastest_route(p);
 }
 
 }  // namespace jax_sample::cuda

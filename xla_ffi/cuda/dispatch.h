@@ -8,8 +8,9 @@
 namespace jax_sample::cuda {
 
 enum class Route {
-  kCluster,    // a cluster of blocks a row; it takes every call, and needs no workspace
-  kTiledDraw,  // a Gumbel draw with no cut to select, tile by tile over the whole chip
+  kCluster,       // a cluster of blocks a row; it takes every call, and needs no workspace
+  kTiledDraw,     // a Gumbel draw with no cut to select, tile by tile over the whole chip
+  kTiledSoftmax,  // a cdf draw or a score with no cut to select, likewise
 };
 
 // For tests and tuning; 0 leaves the choice to the route. One block a cluster, alone, gives the
@@ -20,7 +21,10 @@ struct LaunchOverrides {
   bool before_hopper() const { return cluster_blocks == 1; }
 };
 
-// The workspaces, with sizes and no data, that let a call take its fastest route.
+// The workspaces, with sizes and no data, that a tiled route needs for this problem.
+Workspaces tiled_workspaces(const Problem& problem);
+
+// The same for the workspaces that let a call take its fastest route.
 Workspaces wanted_workspaces(const Problem& problem);
 
 // The fastest route that accepts the problem and has its workspaces. No result depends on this.

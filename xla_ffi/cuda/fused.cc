@@ -1,5 +1,6 @@
 #include "cuda/fused.h"
 
+#include "core/tile_workspace.h"
 #include "cuda/cluster/launch.h"
 #include "cuda/tiled/launch.h"
 
@@ -11,6 +12,15 @@ Status check_override(const char* name, int64_t value, int64_t least) {
   return invalid_argument(name, " is ", value, ", not a power of two from ", least, " to 1024");
 }
 
+// Checks a tiled route's workspace, and forgets one that the route does not need.
+Status fit_workspace(Workspace& given, const Workspace& needed) {
+  if (!needed.bytes) given = {};
+  if (given.bytes >= needed.bytes && reinterpret_cast<uintptr_t>(given.data) % kBytesPerTile == 0)
+    return {};
+  return invalid_argument("a workspace has ", given.bytes, " bytes, and the tiled route needs ",
+                          needed.bytes, " on a 16-byte boundary");
+}
+
 }  // namespace
 
 Status run_fused(const Problem& problem, const Workspaces& workspaces, LaunchOverrides overrides,
@@ -19,12 +29,15 @@ Status run_fused(const Problem& problem, const Workspaces& workspaces, LaunchOve
   JAX_SAMPLE_TRY(check_override("cluster_blocks", overrides.cluster_blocks, 1));
   JAX_SAMPLE_TRY(check_override("block_tiles", overrides.block_tiles, 1));
   if (problem.batch.rows == 0) return {};
-  switch (choose_route(problem, workspaces, overrides)) {
-    case Route::kTiledDraw:
-      return launch_tiled_draw(problem, workspaces, overrides, launcher);
-    default:
-      return launch_clusters(problem, overrides, launcher);
-  }
+  const Route route = choose_route(problem, workspaces, overrides);
+  if (route == Route::kCluster) return launch_clusters(problem, overrides, launcher);
+
+  const Workspaces needed = tiled_workspaces(problem);
+  Workspaces used = workspaces;
+  JAX_SAMPLE_TRY(fit_workspace(used.main, needed.main));
+  JAX_SAMPLE_TRY(fit_workspace(used.softmax, needed.softmax));
+  const auto launch = route == Route::kTiledDraw ? launch_tiled_draw : launch_tiled_softmax;
+  return launch(problem, used, overrides, launcher);
 }
 
 }  // namespace jax_sample::cuda

@@ -102,11 +102,14 @@ class Cluster : public ClusterLink {
 
   static JAX_SAMPLE_INLINE bool is_shared() { return blocks() > 1; }
 
+  static JAX_SAMPLE_INLINE uint32_t warp() {
+    return thread_number() / kWarp * blocks() + block_rank();
+  }
+
   // Eight lanes load one cache line. Lines are dealt to all the cluster's warps in turn, so that
   // they share the start of a row, where the likely tokens crowd.
   static JAX_SAMPLE_INLINE uint32_t lane() {
-    const uint32_t warp = thread_number() / kWarp * blocks() + block_rank();
-    return warp_lane() / 8 * (lanes() / 4) + warp * 8 + thread_number() % 8;
+    return warp_lane() / 8 * (lanes() / 4) + warp() * 8 + thread_number() % 8;
   }
   static JAX_SAMPLE_INLINE uint32_t lanes() { return blocks() * blockDim.x; }
 

@@ -1,6 +1,7 @@
 // The cluster kernel: one cluster a row. docs/fused-kernel.md is the guide to it.
 //
-// Compiled once for each JAX_SAMPLE_LOGIT, so that the types build in parallel.
+// Compiled once for each JAX_SAMPLE_LOGIT and JAX_SAMPLE_TRANSFORM, so that the types build in
+// parallel.
 #include "core/rule.h"
 #include "cuda/cluster/kernel.h"
 #include "cuda/cluster/passes.cuh"
@@ -27,7 +28,7 @@ JAX_SAMPLE_INLINE void read_ahead(const Problem& problem, ReadAhead ahead) {
 }
 
 JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settings& s) {
-  return problem.key && problem.noise.mode == NoiseMode::kLow && keeps_all(problem, s) &&
+  return problem.noise.mode == NoiseMode::kLow && keeps_all(problem, s) &&
          is_moderate(s.temperature);
 }
 
@@ -47,10 +48,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   __syncthreads();
 
   FirstPass<typename Source::Value> first;
-  if (kTask == Task::kRandomSample || !can_draw_in_one_pass(problem, settings)) {
+  constexpr bool kGumbel = kTask == Task::kSample || kTask == Task::kLogprobs;
+  if (!kGumbel || !can_draw_in_one_pass(problem, settings)) {
     first = passes.scan();
     read_ahead<Source>(problem, ahead);
-  } else if constexpr (kTask != Task::kRandomSample) {
+  } else if constexpr (kGumbel) {
     first = passes.draw_in_one_pass(problem.noise_of(number, settings), settings.temperature);
     if constexpr (kTask == Task::kSample) {
       if (first.winner >= 0 && is_valid(settings, first.maximum)) {
@@ -66,12 +68,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 template <class Source>
 ClusterKernel cluster_kernel(Task task) {
-  return with_task<typename Source::Value>(task, [](auto task) {
+  return with_task<Source>(task, [](auto task) {
     return ClusterKernel{reinterpret_cast<const void*>(sample_rows<Source, decltype(task)::value>),
                          SharedLayout<SortKeyOf<typename Source::Value>>::kBytesPerThread};
   });
 }
 
-template ClusterKernel cluster_kernel<LogitSource<JAX_SAMPLE_LOGIT>>(Task);
+template ClusterKernel cluster_kernel<LogitSource<JAX_SAMPLE_LOGIT, JAX_SAMPLE_TRANSFORM>>(Task);
 
 }  // namespace jax_sample::cuda

@@ -8,6 +8,8 @@
 #include "cuda/cluster/draw_in_window.cuh"
 #include "cuda/cluster/row_state.cuh"
 #include "cuda/cluster/weight_sums.cuh"
+#include "cuda/common/cdf.cuh"
+#include "cuda/common/tile.cuh"
 
 namespace jax_sample::cuda {
 
@@ -152,7 +154,49 @@ class Passes {
     return cuda::draw_in_window(cluster_, reader_, window, draw, best);
   }
 
+  JAX_SAMPLE_INLINE SoftmaxSums softmax_sums(const Scale<float>& scale, SoftmaxExtras extras) {
+    SoftmaxSums own = {};
+    for_each_tile(scale, extras, {0, indexed_tiles(reader_.size())},
+                  [&](uint32_t, SoftmaxSums tile) { own = own + tile; });
+    return cluster_.reduce<Sum>(warp_lane() == 0 ? own : SoftmaxSums{});
+  }
+
+  JAX_SAMPLE_INLINE Weight surprisal(SortKey cut, const Scale<float>& scale) {
+    Weight own = 0;
+    for_each_in(reader_.for_a_pass(), {cut, Order<float>::kNothing},
+                [&](float logit, int32_t, SortKey) { own += scale.surprisal(logit); });
+    return cluster_.reduce<Sum>(own);
+  }
+
+  JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
+    return cuda::invert_cdf(block_, reader_.source(), cdf, u, [&](const TileBins& bins) {
+      Histogram<SortKey> histogram;
+      if (cdf.keeps_all) {
+        for_each_tile(cdf.scale, {}, bins, [&](uint32_t tile, SoftmaxSums sums) {
+          if (warp_lane() == 0) histogram.add(bins.bin_of(tile), sums.total);
+        });
+      } else {
+        for_each_in(reader_.for_a_pass(), {cdf.cut, Order<float>::kNothing},
+                    [&](float logit, uint32_t token, SortKey) {
+                      const uint32_t tile = token / kTileTokens;
+                      if (bins.contains(tile))
+                        histogram.add(bins.bin_of(tile), cdf.scale.weight(logit));
+                    });
+      }
+      return histogram.template total<Weight>(cluster_);
+    });
+  }
+
  private:
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_tile(const Scale<float>& scale, SoftmaxExtras extras,
+                                       const TileBins& tiles, Visit visit) const {
+    // The shuffle tells the compiler that all lanes agree.
+    const uint32_t warp = __shfl_sync(kAllLanes, Cluster::warp(), 0);
+    for_each_softmax_tile<WarpTile<Source>>(reader_.for_a_pass().source(), scale, extras,
+                                            tiles.first, tiles.end, warp, lanes() / kWarp, visit);
+  }
+
   static JAX_SAMPLE_INLINE SortKey* list() {
     return shared_array<SortKey>(SharedLayout<SortKey>::kList);
   }

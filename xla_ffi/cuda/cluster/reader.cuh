@@ -67,6 +67,7 @@ class Reader {
     return copy;
   }
 
+  JAX_SAMPLE_INLINE const Source& source() const { return logits_; }
   JAX_SAMPLE_INLINE uint32_t lane() const { return lane_; }
   JAX_SAMPLE_INLINE int32_t size() const { return logits_.size; }
   JAX_SAMPLE_INLINE uint32_t packets() const { return packets_; }

@@ -8,7 +8,7 @@
 namespace jax_sample::cuda {
 
 constexpr uint32_t kWarp = 32, kAllLanes = ~0u;
-constexpr uint32_t kMaxBlockThreads = 1024;
+constexpr uint32_t kLeastBlockThreads = 128, kMaxBlockThreads = 1024;
 
 // How many threads an SM holds, for launch bounds. Only the data-centre cards hold 2,048.
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
@@ -78,6 +78,9 @@ JAX_SAMPLE_INLINE T warp_reduce(T value) {
   } else if constexpr (std::is_same_v<T, NestedSums>) {
     return {warp_reduce<Sum>(value.outer),
             {warp_reduce<Sum>(value.inner.weight), warp_reduce<Sum>(uint32_t(value.inner.count))}};
+  } else if constexpr (std::is_same_v<T, SoftmaxSums>) {
+    return {warp_reduce<Sum>(value.total), warp_reduce<Sum>(value.surprisal),
+            warp_reduce<Sum>(uint32_t(value.count))};
   } else if constexpr (std::is_same_v<Op, Sum>) {
     constexpr int kPieceBits = 27;  // leaves room for the sum of 32
     T sum = 0;
@@ -150,6 +153,15 @@ class Block {
   template <class Op, class T>
   JAX_SAMPLE_INLINE T reduce(T value) {
     return warp_reduce<Op>(exchange(warp_reduce<Op>(value), Op::template identity<T>()));
+  }
+
+  // Gives all threads the value of the one thread that `sends`.
+  template <class T>
+  JAX_SAMPLE_INLINE T broadcast(bool sends, T value) {
+    T* place = storage_.bank<T>(turns_ ^= 1);
+    if (sends) *place = value;
+    __syncthreads();
+    return *place;
   }
 
   // This is NaN if any thread's value is.

@@ -127,10 +127,21 @@ struct alignas(16) Packet<Logit, true> {
   }
 };
 
-// The one vector read of logits. `first` must be on a 16-byte boundary.
+// `first` must be on a 16-byte boundary.
 template <class Logit>
 JAX_SAMPLE_INLINE Packet<Logit> load_packet(const Logit* first) {
   return bit_cast<Packet<Logit>>(__ldg(reinterpret_cast<const uint4*>(first)));
+}
+
+// The same for any address, by words of 32 bits. It may also read one logit before and one after.
+template <class Logit>
+JAX_SAMPLE_INLINE Packet<Logit> load_unaligned_packet(const Logit* first) {
+  const uint32_t odd_bytes = sizeof(Logit) == 2 ? reinterpret_cast<uintptr_t>(first) % 4 : 0;
+  const auto* words = reinterpret_cast<const uint32_t*>(first - odd_bytes / 2);
+  const uint32_t read[] = {__ldg(words), __ldg(words + 1), __ldg(words + 2), __ldg(words + 3),
+                           odd_bytes ? __ldg(words + 4) : 0};
+  const auto word = [&](int at) { return __funnelshift_r(read[at], read[at + 1], 8 * odd_bytes); };
+  return bit_cast<Packet<Logit>>(uint4{word(0), word(1), word(2), word(3)});
 }
 
 // Reads only the tokens from number `begin` up to `end`, one by one. The others are -inf.

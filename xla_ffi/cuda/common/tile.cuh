@@ -11,14 +11,6 @@ namespace jax_sample::cuda {
 
 constexpr int32_t kTileThreads = 256;
 
-// The first token of a tile, if tiles start on 16-byte boundaries. It is negative if the row's
-// first tile starts before the row.
-template <class Source>
-JAX_SAMPLE_INLINE int32_t aligned_tile_start(const Source& row, uint32_t tile) {
-  const uint32_t address = reinterpret_cast<uintptr_t>(row.data);
-  return tile * kTileTokens - address % 16 / uint32_t(sizeof(*row.data));
-}
-
 template <class Source>
 JAX_SAMPLE_INLINE bool has_all(const Source& row, int32_t first, int32_t count) {
   return row.has(first) && row.has(first + count - 1);
@@ -54,24 +46,25 @@ class WarpTile {
   using Logit = typename Source::Stored;
 
  public:
+  // A lane holds this many consecutive tokens at a time.
+  static constexpr int kConsecutive = Packet<Logit>::kTokens;
+
   // The tile must start on a 16-byte boundary.
-  JAX_SAMPLE_INLINE WarpTile(const Source& row, int32_t start) {
-    const int32_t first = start + lane_offset();
-    if (__builtin_expect(has_all(row, start, kTileTokens), true)) {
-      const Logit* const own = row.data + first;
-#pragma unroll
-      for (int at = 0; at < kPackets; ++at) packets_[at] = load_packet(own + at * kStride);
-    } else {
-#pragma unroll
-      for (int at = 0; at < kPackets; ++at) packets_[at] = load_at_edge(row, first + at * kStride);
-    }
-    if (__builtin_expect(!row.mask.present(), true)) return;
-#pragma unroll
-    for (int at = 0; at < kPackets; ++at) {
-      const int32_t token = first + at * kStride, word = token >> 5;
-      packets_[at].keep(__funnelshift_r(row.mask.word(word), row.mask.word(word + 1), token));
-    }
+  static JAX_SAMPLE_INLINE WarpTile aligned(const Source& row, int32_t start) {
+    return WarpTile(row, start, true);
   }
+
+  // The tile of tokens from number * kTileTokens on, wherever the row starts.
+  static JAX_SAMPLE_INLINE WarpTile by_index(const Source& row, uint32_t number) {
+    return WarpTile(row, number * kTileTokens, reinterpret_cast<uintptr_t>(row.data) % 16 == 0);
+  }
+
+  JAX_SAMPLE_INLINE float value(int at) const {
+    return transform_(packets_[at / kTokens].value(at % kTokens));
+  }
+
+  // The whole tile's maximum, or NaN.
+  JAX_SAMPLE_INLINE float maximum() const { return transform_(warp_max(stored_max())); }
 
   // The lane's greatest stored logit, or NaN.
   JAX_SAMPLE_INLINE float stored_max() const {
@@ -109,12 +102,38 @@ class WarpTile {
   static constexpr int kTokens = Packet<Logit>::kTokens, kStride = kWarp * kTokens;
   static constexpr int kPackets = kTileTokens / kStride;
 
-  static JAX_SAMPLE_INLINE Packet<Logit> load_at_edge(const Source& row, int32_t first) {
+  JAX_SAMPLE_INLINE WarpTile(const Source& row, int32_t start, bool aligned)
+      : transform_(row.transform) {
+    const int32_t first = start + lane_offset();
+    const Logit* const own = row.data + first;
+    if (__builtin_expect(aligned && has_all(row, start, kTileTokens), true)) {
+#pragma unroll
+      for (int at = 0; at < kPackets; ++at) packets_[at] = load_packet(own + at * kStride);
+    } else if (!aligned && has_all(row, start - 1, kTileTokens + 2)) {
+#pragma unroll
+      for (int at = 0; at < kPackets; ++at)
+        packets_[at] = load_unaligned_packet(own + at * kStride);
+    } else {
+#pragma unroll
+      for (int at = 0; at < kPackets; ++at)
+        packets_[at] = load_at_edge(row, first + at * kStride, aligned);
+    }
+    if (__builtin_expect(!row.mask.present(), true)) return;
+#pragma unroll
+    for (int at = 0; at < kPackets; ++at) {
+      const int32_t token = first + at * kStride, word = token >> 5;
+      packets_[at].keep(__funnelshift_r(row.mask.word(word), row.mask.word(word + 1), token));
+    }
+  }
+
+  static JAX_SAMPLE_INLINE Packet<Logit> load_at_edge(const Source& row, int32_t first,
+                                                      bool aligned) {
     const Logit* const own = opaque(row.data + first);
-    if (has_all(row, first, kTokens)) return load_packet(own);
+    if (aligned && has_all(row, first, kTokens)) return load_packet(own);
     return load_packet_in_part(own, -first, row.size - first);
   }
 
+  decltype(Source::transform) transform_;
   Packet<Logit> packets_[kPackets];
 };
 

@@ -35,8 +35,7 @@ class Pipeline {
         temporary_bytes_(layout.temporary_bytes) {}
 
   Status run() {
-    if (problem_.all_greedy && problem_.task != Task::kLogprobs)
-      return problem_.token ? run_greedy() : Status{};
+    if (problem_.all_greedy && !has_results_beyond_token(problem_)) return run_greedy();
     JAX_SAMPLE_TRY(sort());
     Weight* weights = keys_.Alternate();
     JAX_SAMPLE_TRY(map("weighing", weigh<Value>, chunk_.tokens, indices_.Current(), weights));
@@ -44,7 +43,7 @@ class Pipeline {
       return cub::DeviceScan::InclusiveSum(temporary, bytes, weights, weights, chunk_.tokens,
                                            launcher_.stream);
     }));
-    const auto kernel = with_task<Value>(
+    const auto kernel = with_task<LogitSource<Value>>(
         problem_.task, [](auto task) { return &pick<Value, decltype(task)::value>; });
     return launch("picking", kernel, chunk_.rows, kMaxBlockThreads, indices_.Current(), weights);
   }
@@ -52,9 +51,10 @@ class Pipeline {
  private:
   Status sort() {
     // The low bits of a widened 16-bit logit follow from its sign, so the sort can skip them.
-    const int first_bit = problem_.type == LogitType::kBFloat16  ? 16
-                          : problem_.type == LogitType::kFloat16 ? 13
-                                                                 : 0;
+    const int first_bit = problem_.soft_cap.cap                   ? 0
+                          : problem_.type == LogitType::kBFloat16 ? 16
+                          : problem_.type == LogitType::kFloat16  ? 13
+                                                                  : 0;
     int row_bits = 0;
     while ((chunk_.rows - 1) >> row_bits) ++row_bits;
     constexpr int kHalves = sizeof(Value) / 4;

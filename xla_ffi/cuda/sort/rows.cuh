@@ -3,7 +3,8 @@
 
 #include "core/problem.h"
 #include "core/row_state.h"
-#include "cuda/common/collectives.cuh"
+#include "cuda/common/cdf.cuh"
+#include "cuda/common/packet.cuh"
 
 namespace jax_sample::cuda {
 
@@ -12,15 +13,55 @@ template <class Value>
 struct AnyLogits {
   const Problem& problem;
   uint32_t row;
+  int32_t size = problem.vocab.size;
+
+  JAX_SAMPLE_INLINE bool has(int32_t token) const { return uint32_t(token) < uint32_t(size); }
 
   JAX_SAMPLE_INLINE Value at(uint32_t token) const {
-    if constexpr (Order<Value>::kWide) return problem.logits_of<LogitSource<double>>(row).at(token);
-    if (problem.type == LogitType::kFloat16)
-      return problem.logits_of<LogitSource<Float16>>(row).at(token);
-    if (problem.type == LogitType::kBFloat16)
-      return problem.logits_of<LogitSource<BFloat16>>(row).at(token);
-    return problem.logits_of<LogitSource<float>>(row).at(token);
+    if constexpr (Order<Value>::kWide) return stored<double>(token);
+    const float logit = problem.type == LogitType::kFloat16    ? stored<Float16>(token)
+                        : problem.type == LogitType::kBFloat16 ? stored<BFloat16>(token)
+                                                               : stored<float>(token);
+    return problem.soft_cap.cap ? problem.soft_cap(logit) : logit;
   }
+
+  template <class Stored>
+  JAX_SAMPLE_INLINE Value stored(uint32_t token) const {
+    return problem.logits_of<LogitSource<Stored>>(row).at(token);
+  }
+};
+
+// A lane's share of a tile for common/softmax.cuh, read token by token.
+struct AnyTile {
+  static constexpr int kConsecutive = 8;
+
+  static JAX_SAMPLE_INLINE AnyTile by_index(const AnyLogits<float>& row, uint32_t number) {
+    AnyTile tile;
+#pragma unroll 1
+    for (int at = 0; at < 32; ++at) {
+      const uint32_t token = number * kTileTokens +
+                             (at / kConsecutive * kWarp + warp_lane()) * kConsecutive +
+                             at % kConsecutive;
+      tile.logits[at] = row.has(token) ? row.at(token) : -kInfinity;
+    }
+    return tile;
+  }
+
+  JAX_SAMPLE_INLINE float value(int at) const { return logits[at]; }
+
+  JAX_SAMPLE_INLINE float maximum() const {
+    float maximum = -kInfinity;
+    for (const float logit : logits) maximum = max_or_nan(maximum, logit);
+    return warp_max(maximum);
+  }
+
+  JAX_SAMPLE_INLINE uint32_t marks(float least) const {
+    uint32_t marks = 0;
+    for (int at = 0; at < 32; ++at) marks |= uint32_t(logits[at] >= least) << at;
+    return marks;
+  }
+
+  float logits[32];
 };
 
 template <class Value>
@@ -49,7 +90,7 @@ class WholeSortedRow {
   static constexpr bool kSelects = true;
 
   JAX_SAMPLE_INLINE WholeSortedRow(WholeList<Value> list, Block& block, float temperature)
-      : list_(list), sorted_(list, block, temperature) {}
+      : list_(list), block_(block), sorted_(list, block, temperature) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return threadIdx.x; }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return blockDim.x; }
@@ -76,8 +117,51 @@ class WholeSortedRow {
     sorted_.list_first(count, emit);
   }
 
+  JAX_SAMPLE_INLINE SoftmaxSums softmax_sums(const Scale<float>& scale, SoftmaxExtras extras) {
+    SoftmaxSums own = {};
+    for_each_tile(scale, extras, {0, indexed_tiles(list_.size)},
+                  [&](uint32_t, SoftmaxSums tile) { own = own + tile; });
+    return block_.reduce<Sum>(warp_lane() == 0 ? own : SoftmaxSums{});
+  }
+
+  JAX_SAMPLE_INLINE Weight surprisal(SortKeyOf<float> cut, const Scale<float>& scale) {
+    Weight own = 0;
+    sorted_.for_each_kept(
+        cut, [&](SortKeyOf<float> key) { own += scale.surprisal(Order<float>::value(key)); });
+    return block_.reduce<Sum>(own);
+  }
+
+  JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
+    __shared__ unsigned long long weights[kMaxBlockThreads];
+    return cuda::invert_cdf(block_, list_.logits, cdf, u, [&](const TileBins& bins) -> Weight {
+      weights[lane()] = 0;
+      __syncthreads();
+      if (cdf.keeps_all) {
+        for_each_tile(cdf.scale, {}, bins, [&](uint32_t tile, SoftmaxSums sums) {
+          if (warp_lane() == 0) atomicAdd(weights + bins.bin_of(tile), sums.total);
+        });
+      } else {
+        sorted_.for_each_kept(cdf.cut, [&](SortKeyOf<float> key) {
+          const uint32_t tile = Order<float>::index(key) / kTileTokens;
+          if (bins.contains(tile))
+            atomicAdd(weights + bins.bin_of(tile), cdf.scale.weight(Order<float>::value(key)));
+        });
+      }
+      __syncthreads();
+      return weights[lane()];
+    });
+  }
+
  private:
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_tile(const Scale<float>& scale, SoftmaxExtras extras,
+                                       const TileBins& tiles, Visit visit) const {
+    for_each_softmax_tile<AnyTile>(list_.logits, scale, extras, tiles.first, tiles.end,
+                                   lane() / kWarp, lanes() / kWarp, visit);
+  }
+
   WholeList<Value> list_;
+  Block& block_;
   Sorted sorted_;
   PlainRowState<Value> state_;
 };

@@ -8,7 +8,7 @@
 
 namespace jax_sample::cuda {
 
-template <class Source>
+template <class Source, Task kTask>
 __global__ void __launch_bounds__(kTileThreads)
     block_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kTileThreads)
   const uint32_t number = blockIdx.y;
   const Settings settings = problem.settings_of</*kFlat=*/true>(number);
   const Source row = problem.logits_of<Source, /*kFlat=*/true>(number);
-  BlockTile<Source> tile(row, aligned_tile_start(row, blockIdx.x));
+  BlockTile<Source> tile(row, tile_origin<kTask>(row) + blockIdx.x * kTileTokens);
   const DrawParams params(problem, number, settings);
 
   float maximum = -kInfinity;
@@ -40,7 +40,11 @@ __global__ void __launch_bounds__(kTileThreads)
   }
   const BestAndMax all = block.reduce<Max>(BestAndMax::of(best, maximum));
   if (threadIdx.x == 0)
-    grid.draws_of(number)[blockIdx.x] = params.partial(row, all.best, all.maximum());
+    grid.row_of(grid.draws, number)[blockIdx.x] = params.partial(row, all.best, all.maximum());
+  if (kTask == Task::kLogprobs && threadIdx.x / kWarp == 1) {
+    write_softmax(grid, problem, number, blockIdx.x, WarpTile<Source>::by_index(row, blockIdx.x),
+                  all.maximum(), params);
+  }
 }
 
 }  // namespace jax_sample::cuda

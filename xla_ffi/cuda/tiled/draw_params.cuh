@@ -16,6 +16,7 @@ struct alignas(16) DrawParams {
         logits_per_score(draw_temperature(s) * (1 / kLog2E)),
         min_p_temperature(filter_temperature(p, s)),
         least_z(min_p_least_z(s)),
+        softmax_temperature(logprob_temperature(p, s)),
         greedy(is_greedy(s)),
         filtered(!is_zero(s.min_p)) {}
 
@@ -33,8 +34,18 @@ struct alignas(16) DrawParams {
   }
 
   Noise stream;
-  float rate, logits_per_score, min_p_temperature, least_z;
+  float rate, logits_per_score, min_p_temperature, least_z, softmax_temperature;
   uint32_t greedy, filtered;
 };
+
+// One warp leaves a tile's part of the log-probabilities beside that of the draw.
+template <class Tile>
+JAX_SAMPLE_INLINE void write_softmax(const TileGrid& grid, const Problem& problem, uint32_t row,
+                                     uint32_t number, const Tile& tile, float maximum,
+                                     const DrawParams& params) {
+  const SoftmaxPartial partial =
+      softmax_partial(tile, maximum, params.softmax_temperature, {false, bool(problem.num_kept)});
+  if (warp_lane() == 0) grid.row_of(grid.softmaxes, row)[number] = partial;
+}
 
 }  // namespace jax_sample::cuda

@@ -1,8 +1,9 @@
-// What the tiled route's first kernel leaves in the workspace for its second.
+// What the tiled routes' first kernels leave in the workspaces for their second.
 #pragma once
 
-#include "core/tile_workspace.h"
+#include "core/problem.h"
 #include "cuda/common/approx_argmax.cuh"
+#include "cuda/common/softmax.cuh"
 
 namespace jax_sample::cuda {
 
@@ -16,13 +17,27 @@ struct alignas(kBytesPerTile) DrawPartial {
 };
 
 struct TileGrid {
-  DrawPartial* draws;
-  uint32_t tiles;        // in a row
-  uint32_t block_tiles;  // for each block of the first kernel
+  union {
+    DrawPartial* draws;    // of a Gumbel draw
+    SoftmaxPartial* cdfs;  // of a cdf draw, at the draw's temperature
+  };
+  SoftmaxPartial* softmaxes;  // for the other results, at their temperature; null if there are none
+  uint32_t rows, tiles;       // the logits' rows, and the tiles in each
+  uint32_t block_tiles;       // for each block of a Gumbel draw's first kernel
 
-  JAX_SAMPLE_INLINE DrawPartial* draws_of(uint32_t row) const {
-    return draws + uint64_t(row) * tiles;
+  template <class Partial>
+  JAX_SAMPLE_INLINE Partial* row_of(Partial* partials, uint32_t row) const {
+    return partials + uint64_t(row) * tiles;
   }
 };
+
+// Where a row's tile 0 starts in a Gumbel draw. A softmax needs tiles that are fixed by token
+// index. A token alone takes tiles on 16-byte boundaries, which load faster, so its first may start
+// up to 7 tokens before the row.
+template <Task kTask, class Source>
+JAX_SAMPLE_INLINE int32_t tile_origin(const Source& row) {
+  const uint32_t address = reinterpret_cast<uintptr_t>(row.data);
+  return kTask == Task::kSample ? -(address % 16 / uint32_t(sizeof(*row.data))) : 0;
+}
 
 }  // namespace jax_sample::cuda

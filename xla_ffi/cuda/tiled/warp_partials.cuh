@@ -23,13 +23,19 @@ struct BlockState {
   int32_t threshold;
 };
 
+template <Task kTask, class Source>
+JAX_SAMPLE_INLINE WarpTile<Source> load_tile(const Source& row, uint32_t number) {
+  if constexpr (kTask == Task::kLogprobs) return WarpTile<Source>::by_index(row, number);
+  return WarpTile<Source>::aligned(row, tile_origin<kTask>(row) + number * kTileTokens);
+}
+
 // One warp does this for its block. Each lane scores the heaviest of its tokens in the first tile.
 template <class Source>
 JAX_SAMPLE_INLINE void initialize_block(const Problem& problem, uint32_t number, const Source& row,
                                         BlockState& shared) {
   const Settings settings = problem.settings_of</*kFlat=*/true>(number);
-  const int32_t start = aligned_tile_start(row, 0);
-  const WarpTile<Source> tile(row, start);
+  const int32_t start = tile_origin<Task::kSample>(row);
+  const auto tile = WarpTile<Source>::aligned(row, start);
   const DrawParams params(problem, number, settings);
   const float stored = tile.stored_max();
   float best = row.transform(stored);
@@ -152,11 +158,14 @@ class TileDraw {
 
 // A tile of 16-bit logits leaves the registers for a ninth block on each SM, which hides more of
 // the time that blocks spend on their start. Turing's SMs hold only eight.
-template <class Source>
-constexpr int kBlocksPerSm = sizeof(typename Source::Stored) == 2 && kSmThreads > 1024 ? 9 : 8;
+template <class Source, Task kTask>
+constexpr int kBlocksPerSm = kTask == Task::kSample && Source::kPlain &&
+                                     sizeof(typename Source::Stored) == 2 && kSmThreads > 1024
+                                 ? 9
+                                 : 8;
 
-template <class Source>
-__global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kBlocksPerSm<Source>)
+template <class Source, Task kTask>
+__global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kBlocksPerSm<Source, kTask>)
     warp_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ BlockState shared;
   let_reduction_start();
@@ -168,15 +177,18 @@ __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kBlocksPerSm<Source>)
   const uint32_t end = min((blockIdx.x + 1) * grid.block_tiles, grid.tiles);
   uint32_t at = blockIdx.x * grid.block_tiles + warp;
   if (at >= end) return;  // The barrier goes on without this warp.
-  WarpTile<Source> tile(row, aligned_tile_start(row, at));
+  WarpTile<Source> tile = load_tile<kTask>(row, at);
   __syncthreads();
   TileDraw<Source> tile_draw(row, shared, warp);
   while (true) {
-    const float maximum = row.transform(warp_max(tile.stored_max()));
-    const DrawPartial partial = tile_draw.run(tile, aligned_tile_start(row, at), maximum);
-    if (warp_lane() == 0) grid.draws_of(number)[at] = partial;
+    const float maximum = tile.maximum();
+    if constexpr (kTask == Task::kLogprobs)
+      write_softmax(grid, problem, number, at, tile, maximum, shared.params);
+    const DrawPartial partial =
+        tile_draw.run(tile, tile_origin<kTask>(row) + at * kTileTokens, maximum);
+    if (warp_lane() == 0) grid.row_of(grid.draws, number)[at] = partial;
     if ((at += kWarpsPerBlock) >= end) return;
-    tile = WarpTile<Source>(row, aligned_tile_start(row, at));
+    tile = load_tile<kTask>(row, at);
   }
 }
 

@@ -1,0 +1,104 @@
+// The second kernel of the tiled draw: a block a row, which runs the Rule on the row's partials.
+#pragma once
+
+#include "core/rule.h"
+#include "cuda/tiled/draw_params.cuh"
+#include "cuda/tiled/early_launch.cuh"
+#include "cuda/tiled/tiled_row.cuh"
+
+namespace jax_sample::cuda {
+
+template <class Source, Task kTask>
+class GumbelRow : public TiledRow<Source> {
+  using Base = TiledRow<Source>;
+  using Base::block_, Base::maximum_, Base::row_, Base::tiles_;
+
+ public:
+  // Merges the partials, which nearly always decides the draw.
+  JAX_SAMPLE_INLINE GumbelRow(const TileGrid& grid, const Problem& problem, uint32_t number,
+                              const Settings& settings, ReduceStorage& storage)
+      : Base(problem.logits_of<Source, /*kFlat=*/true>(number), grid, number, storage),
+        partials_(grid.row_of(grid.draws, number)) {
+    const DrawParams params(problem, number, settings);
+    wait_for_partials();
+    float least = -FLT_MAX, maximum = -kInfinity;
+    if (params.filtered) {
+      Base::for_each(partials_, [&](const DrawPartial& partial, uint32_t) {
+        maximum = fmaxf(maximum, partial.maximum);
+      });
+      least = params.least_kept(block_.max(maximum));
+    }
+    ApproxBest best = {};
+    Base::for_each(partials_, [&](DrawPartial partial, uint32_t) {
+      maximum = max_or_nan(maximum, partial.maximum);
+      // The tile applied min-p with too low a maximum, and its best token is dropped after all.
+      if (partial.best_logit < least) partial.best.token |= ApproxBest::kAmbiguous;
+      if (partial.maximum >= least) best = best.merge(partial.best);
+    });
+    const BestAndMax all = block_.template reduce<Max>(BestAndMax::of(best, maximum));
+    maximum_ = all.maximum();
+    estimates_hold_ = is_moderate(settings.temperature) &&
+                      fabsf(maximum_ * params.rate) < ApproxBest::kLargestEstimate;
+    winner_ =
+        !params.greedy && estimates_hold_ && all.best.is_certain() ? int32_t(all.best.token) : -1;
+  }
+
+  // The token drawn, or -1 if the partials leave that open.
+  JAX_SAMPLE_INLINE int32_t winner() const { return winner_; }
+
+  JAX_SAMPLE_INLINE SortKeyOf<float> first() {
+    return Base::first_in(partials_, tile_origin<kTask>(row_));
+  }
+
+  // Where the estimates could not tell, this draws again with exact scores. It reads only the tiles
+  // whose best token is not clearly behind one that is kept.
+  JAX_SAMPLE_INLINE int32_t draw(SortKeyOf<float> cut, const Draw& draw) {
+    if (winner_ >= 0) return winner_;
+    uint32_t kept_level = 0;
+    Base::for_each(partials_, [&](const DrawPartial& partial, uint32_t) {
+      if (estimates_hold_ && partial.best_logit >= Order<float>::value(cut)) {
+        kept_level = max(kept_level, partial.best.level);
+      }
+    });
+    const ApproxBest kept = {block_.template reduce<Max>(kept_level)};
+
+    Candidate best = Draw::worst();
+    const float least = Order<float>::value(max(cut, draw.reach(Draw::score(best))));
+    for (uint32_t first = 0; first < tiles_; first += kWarp) {
+      const uint32_t tile = first + warp_lane();
+      const DrawPartial partial = tile < tiles_ ? partials_[tile] : DrawPartial{{}, -kInfinity};
+      const bool in_doubt = partial.maximum >= least &&
+                            (partial.best.level >= kept.level || kept.is_close(partial.best.level));
+      for (uint32_t left = __ballot_sync(kAllLanes, in_doubt); left; left &= left - 1) {
+        const int32_t start = tile_origin<kTask>(row_) + (first + __ffs(left) - 1) * kTileTokens;
+        Base::for_each_token(start, [&](float logit, uint32_t token) {
+          if (logit >= least) best = draw.consider(best, logit, token);
+        });
+      }
+    }
+    return Order<float>::index(block_.template reduce<Max>(best));
+  }
+
+ private:
+  const DrawPartial* const partials_;
+  bool estimates_hold_;
+  int32_t winner_;
+};
+
+// With SMs full of blocks, a thousand rows take one wave. Only the rare exact draw spills for that.
+template <class Source, Task kTask>
+__global__ void __launch_bounds__(kTileThreads, kSmThreads / kTileThreads)
+    reduce_draws(const TileGrid grid, const __grid_constant__ Problem problem) {
+  __shared__ ReduceStorage storage;
+  const uint32_t number = blockIdx.x;
+  const Settings settings = problem.settings_of</*kFlat=*/true>(number);
+  GumbelRow<Source, kTask> row(grid, problem, number, settings, storage);
+  if (__builtin_expect(
+          kTask == Task::kSample && row.winner() >= 0 && is_valid(settings, row.maximum()), true)) {
+    if (threadIdx.x == 0) problem.token.set(number, row.winner());
+    return;
+  }
+  Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
+}
+
+}  // namespace jax_sample::cuda

@@ -1,0 +1,25 @@
+#include "cuda/tiled/launch.cuh"
+#include "cuda/tiled/softmax_partials.cuh"
+#include "cuda/tiled/softmax_row.cuh"
+
+namespace jax_sample::cuda {
+
+Status launch_tiled_softmax(const Problem& problem, const Workspaces& workspaces,
+                            LaunchOverrides overrides, const Launcher& launcher) {
+  const Result<int32_t>& ranks = problem.scored_ranks;
+  if (ranks.width > 0 && !launcher.only_load) {
+    const size_t bytes = sizeof(int32_t) * problem.batch.rows * ranks.width;
+    JAX_SAMPLE_TRY(
+        check(cudaMemsetAsync(ranks.data, 0, bytes, launcher.stream), "clearing the ranks"));
+  }
+  return with_tiled_source(problem, [&](auto source) {
+    using Source = decltype(source);
+    TiledLaunch launch(problem, workspaces, address_of(reduce_softmaxes<Source>));
+    JAX_SAMPLE_TRY(query_device(launch.reduction, launch.device));
+    const uint32_t blocks = (launch.grid.rows * launch.grid.tiles - 1) / kSoftmaxWarps + 1;
+    return launch.run(address_of(softmax_partials<Source>), {blocks, 1, kSoftmaxWarps * kWarp},
+                      overrides, launcher);
+  });
+}
+
+}  // namespace jax_sample::cuda
