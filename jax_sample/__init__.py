@@ -2,13 +2,16 @@
 
 from . import _jaxlib_version  # noqa: F401  Must come first: it refuses a jaxlib that is too old.
 from ._bitmask import pack_bitmask
-from ._logprobs import log_prob, sample_with_logprobs
+from ._logits import Logits
+from ._logprobs import sample_with_logprobs
 from ._penalties import apply_penalties
 from ._random_sample import random_sample, workspace_size
 from ._sample import filter_logits, sample
+from ._score import log_prob, score
 from ._speculation import verify_draft
 
 __all__ = [
+    "Logits",
     "apply_penalties",
     "filter_logits",
     "log_prob",
@@ -16,6 +19,7 @@ __all__ = [
     "random_sample",
     "sample",
     "sample_with_logprobs",
+    "score",
     "verify_draft",
     "workspace_size",
 ]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ._arguments import checks
-from ._mesh import with_whole_rows
+from ._sharding.mesh import with_whole_rows
 
 
 def pack_bitmask(allowed: ArrayLike) -> jax.Array:
@@ -29,3 +29,31 @@ def pack(allowed: jax.Array) -> jax.Array:
     bits = padded.reshape(*batch, (vocab + 31) // 32, 32).astype(jnp.int32)
     place = jax.lax.broadcast_to_rank(jnp.arange(32, dtype=jnp.int32), bits.ndim)
     return (bits << place).sum(-1, dtype=jnp.int32)
+
+
+def allows(bitmask: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Each token's bit. The arrays have one rank, and their batch axes broadcast."""
+    # One word of zeros stands for all those past the end.
+    words = jnp.pad(bitmask, [(0, 0)] * (bitmask.ndim - 1) + [(0, 1)])
+    word = jnp.take_along_axis(words, tokens >> 5, -1, mode="clip")
+    return word >> (tokens & 31) & 1 == 1
+
+
+def distinct(tokens: jax.Array, vocab: int) -> tuple[jax.Array, jax.Array]:
+    """Each list in ascending order, and which entries are the first of their token in [0, V)."""
+    ordered = jnp.sort(tokens, stable=False)
+    previous = jnp.pad(ordered, [(0, 0)] * (tokens.ndim - 1) + [(1, 0)], constant_values=-1)
+    return ordered, (ordered != previous[..., :-1]) & (ordered >= 0) & (ordered < vocab)
+
+
+def of_tokens(tokens: jax.Array, is_first: jax.Array, vocab: int) -> jax.Array:
+    """The mask of what `distinct` returned. Adding the bits of distinct tokens is an or."""
+
+    def of_row(tokens: jax.Array, is_first: jax.Array) -> jax.Array:
+        words = jnp.zeros((vocab + 31) // 32, jnp.int32)
+        return words.at[tokens >> 5].add(is_first.astype(jnp.int32) << (tokens & 31), mode="clip")
+
+    row_function = of_row
+    for _ in tokens.shape[:-1]:
+        row_function = jax.vmap(row_function)
+    return row_function(tokens, is_first)

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
 from ._arguments.table import TINY
+from ._uint64 import Uint64
 
-Mode = Literal["low", "high"]
+Mode = Literal["low", "high", "cdf"]
 
 # jax 0.12.2 has the option. A later jax that lacks it will have dropped the legacy numbers.
 _LEGACY_WITHOUT_OPTION = jax.__version_info__ < (0, 12, 2)
@@ -65,18 +66,16 @@ class Noise:
         refined = u + step * self.uniform(key, row + rows, token, vocab) + step * step / 2
         return -jnp.log(-jnp.log1p(-jnp.where(u >= 0.5, u, refined)))
 
+    def fraction(self, key: jax.Array, place: jax.Array) -> Uint64:
+        """The 64 bits of the uniform number that "cdf" gives each row, with a last axis of 1."""
+        row = place[..., :1]
+        return Uint64(*(bits(key, row, jnp.uint32(word), 2) for word in (0, 1)))
+
 
 def bits(key: jax.Array, row: jax.Array, column: jax.Array, width: int) -> jax.Array:
     """Elements `[row, column]` of `jax.random.bits`. The last axis of `row` has size 1."""
-    # The counter is row * width + column in 64 bits, which JAX may not have. So the product's high
-    # word is put together from the 16-bit halves of its factors.
-    columns = jnp.array(width, jnp.uint32)
-    row_high, row_low = row >> 16, row & 0xFFFF
-    width_high, width_low = columns >> 16, columns & 0xFFFF
-    middle = row_high * width_low + (row_low * width_low >> 16)
-    high = row_high * width_high + (middle >> 16) + ((middle & 0xFFFF) + row_low * width_high >> 16)
-    low = row * columns + column.astype(jnp.uint32)
-    first, second = _hash(key, high + (low < row * columns).astype(jnp.uint32), low)
+    counter = Uint64.product(row, jnp.array(width, jnp.uint32)).plus(Uint64.of(column))
+    first, second = _hash(key, *counter)
     return first ^ second
 
 

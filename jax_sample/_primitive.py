@@ -1,6 +1,7 @@
 """The one primitive behind every public function."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +11,20 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
-from ._arguments.table import RESULTS
+from ._arguments.table import RESULTS, TOP_RESULTS
 from ._backends.lowering import lower
-from ._mesh import vary_alike
 from ._request import Arrays, Request
+from ._sharding.mesh import vary_alike
 
 sample_p = Primitive("jax_sample")
 sample_p.multiple_results = True
 
 
 def solve(operands: Arrays, request: Request) -> Arrays:
-    """Returns the results that `request` names. None of them carries a gradient."""
+    """Returns the results that `request` names. None of them carries a gradient.
+
+    The first must be `token` or `row_max`, which give the batch's shape and show invalid rows.
+    """
     arrays = vary_alike(jax.lax.stop_gradient(list(operands.values())))
     results = sample_p.bind(*arrays, names=tuple(operands), request=request)
     return dict(zip(request.results, results, strict=True))
@@ -70,17 +74,24 @@ def _batch(
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Drops `num_kept` if nothing reads it. It alone may need top-p's exact cut, which is slow."""
+    """Drops the results that nothing reads, since a back end does less without each."""
     equation: JaxprEqn = rest[-1]  # jax 0.12 passes the live inputs before it
-    request = equation.params["request"]
-    results = {
-        name: variable
-        for name, variable, is_used in zip(request.results, equation.outvars, used, strict=True)
-        if is_used or name != "num_kept"
-    }
-    parameters = equation.params | {"request": request.but(results=tuple(results))}
-    smaller = equation.replace(outvars=list(results.values()), params=parameters)
-    return [any(used)] * len(equation.invars), smaller if any(used) else None
+    if not any(used):
+        return [False] * len(equation.invars), None
+    names, request = equation.params["names"], equation.params["request"]
+    read = {request.results[0], *itertools.compress(request.results, used)}
+    scores = bool(read & {"scored_logprobs", "scored_ranks"})
+    needed = [scores or name != "scored_tokens" for name in names]
+    stays = [name in read for name in request.results]
+    smaller = request.but(
+        results=tuple(itertools.compress(request.results, stays)),
+        top_n=request.top_n if read.intersection(TOP_RESULTS) else 0,
+    )
+    return needed, equation.replace(
+        invars=list(itertools.compress(equation.invars, needed)),
+        outvars=list(itertools.compress(equation.outvars, stays)),
+        params={"names": tuple(itertools.compress(names, needed)), "request": smaller},
+    )
 
 
 sample_p.def_abstract_eval(_abstract_eval)

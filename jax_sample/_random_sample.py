@@ -40,7 +40,7 @@ def random_sample(
 
     The other arguments are `sample`'s.
     """
-    call = Call.of(logits, implementation).with_filters(
+    call = Call.of(checks.logits("logits", logits), implementation).with_filters(
         random_val=random_val, temperature=temperature, top_k=top_k, top_p=top_p
     )
     return _random_sample(call.asking("token"), _index_dtype(index_dtype, call.vocab))
@@ -51,15 +51,8 @@ def _random_sample(operands: Arrays, request: Request, index_dtype: np.dtype) ->
     return _primitive.solve(operands, request)["token"].astype(index_dtype)
 
 
-def _dtype(name: str, value: DTypeLike) -> np.dtype:
-    try:
-        return jnp.dtype(value)
-    except TypeError:
-        raise TypeError(f"{name} is {checks.describe(value)}; it must be a data type") from None
-
-
 def _index_dtype(value: DTypeLike, vocab: int) -> np.dtype:
-    dtype = _dtype("index_dtype", value)
+    dtype = checks.dtype("index_dtype", value)
     if dtype.kind not in "iu":
         raise TypeError(
             f"index_dtype is {dtype}; it must be int8, int16, int32, int64, uint8, uint16, uint32 "
@@ -84,7 +77,7 @@ def workspace_size(
     what XLA plans for itself, so both give 0. The value may change between releases.
     """
     shape = checks.sizes("shape", shape)
-    checks.logits_type("logits", shape, _dtype("dtype", dtype))
+    checks.logits_type("logits", shape, checks.dtype("dtype", dtype))
     if checks.choice("implementation", implementation, (None, *get_args(Implementation))) != "cub":
         return 0
     if modules.cpu is None:

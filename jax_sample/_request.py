@@ -24,10 +24,16 @@ class Request:
     results: tuple[str, ...] = ()
     implementation: Implementation | None = None
     vocab_axis: Hashable | None = None
+    xla_may_split_rows: bool = True  # False once it is known that no automatic mesh axis does.
+    # The static fields of a `Logits`.
+    head_dtype: Any = None
+    soft_cap: float | None = None
+    vocab_size: int | None = None
     noise: Noise = dataclasses.field(default_factory=Noise)
     temperature_last: bool = False
     kind: Kind = "filtered"
     top_n: int = 0
+    num_scored: Any = 0
     # What Python knows of the settings: that every row is greedy, or has top-k on and this small.
     all_greedy: bool = False
     top_k_bound: int | None = None
@@ -37,6 +43,10 @@ class Request:
 
     def but(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
+
+    def on_rows(self, batch: Shape, *results: str) -> "Request":
+        """A request with the same logits and filters, which draws nothing."""
+        return self.but(batch=batch, results=results, noise=Noise())
 
     def for_other_logits(self, batch: Shape, *results: str, **options: Any) -> "Request":
         """A request that runs on the same implementation, and shares nothing else."""

@@ -1,14 +1,19 @@
-"""Elementwise steps of the rule in plain JAX: the bitmask, the settings, z and a cut's mask."""
+"""Elementwise steps of the rule in plain JAX: the load of a logit, the settings, z and the cut.
+
+Where a function takes `tokens`, they are the indices that `operands["logits"]` have in their whole
+row. None means that the logits are the whole row.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ._arguments.table import OPERANDS, TINY
+from . import _bitmask
+from ._arguments.table import OPERANDS, RESULTS, TINY
 from ._request import Arrays, Request
 
-_FLOAT32 = jnp.finfo(jnp.float32)
+_LEAST_Z = float(jnp.finfo(jnp.float32).min)
 
 
 class Settings(NamedTuple):
@@ -44,6 +49,9 @@ class Settings(NamedTuple):
     def draw_temperature(self) -> jax.Array:
         return jnp.where(self.temperature >= TINY, self.temperature, 1)
 
+    def filter_temperature(self, request: Request) -> jax.Array:
+        return jnp.float32(1) if request.temperature_last else self.draw_temperature
+
     def report_temperature(self, request: Request) -> jax.Array:
         return jnp.float32(1) if request.kind == "raw" else self.draw_temperature
 
@@ -53,37 +61,82 @@ def token_indices(logits: jax.Array) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, logits.ndim - 1)
 
 
-def allowed_logits(operands: Arrays, first_token: Any = 0) -> jax.Array:
-    """The logits in float32 or float64, with -inf for what the bitmask forbids."""
+def take(array: jax.Array, positions: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(array, positions, axis=-1, mode="clip")
+
+
+def is_allowed(operands: Arrays, request: Request, tokens: jax.Array) -> jax.Array | None:
+    """False for padding and for what the bitmask forbids. None if there is neither."""
+    allowed = None if request.vocab_size is None else tokens < request.vocab_size
+    if "bitmask" not in operands:
+        return allowed
+    in_mask = _bitmask.allows(operands["bitmask"], tokens)
+    return in_mask if allowed is None else in_mask & allowed
+
+
+def masked_logits(operands: Arrays, request: Request, tokens: jax.Array | None = None) -> jax.Array:
+    """The stored logits in float32 or float64, with -inf for the tokens that are not allowed."""
     logits = operands["logits"]
     logits = logits if logits.dtype == jnp.float64 else logits.astype(jnp.float32)
-    if "bitmask" not in operands:
+    allowed = is_allowed(operands, request, token_indices(logits) if tokens is None else tokens)
+    return logits if allowed is None else jnp.where(allowed, logits, -jnp.inf)
+
+
+def capped(logits: jax.Array, request: Request) -> jax.Array:
+    if (cap := request.soft_cap) is None:
         return logits
-    token = jnp.arange(logits.shape[-1], dtype=jnp.int32) + first_token
-    # One word of zeros stands for all those past the end.
-    words = jnp.pad(operands["bitmask"], [(0, 0)] * (logits.ndim - 1) + [(0, 1)])
-    word = jnp.take(words, token // 32, axis=-1, mode="clip")
-    allowed = word >> jnp.broadcast_to(token % 32, word.shape) & 1
-    return jnp.where(allowed == 1, logits, -jnp.inf)
+    # A NaN stays out of tanh, whose derivative would turn a zero gradient into NaN.
+    is_number = logits > -jnp.inf
+    return jnp.where(is_number, cap * jnp.tanh(jnp.where(is_number, logits, 0) / cap), logits)
+
+
+def final_logits(operands: Arrays, request: Request, tokens: jax.Array | None = None) -> jax.Array:
+    """What the rule ranks and weighs."""
+    return capped(masked_logits(operands, request, tokens), request)
 
 
 def scaled(logits: jax.Array, row_max: jax.Array, temperature: jax.Array) -> jax.Array:
-    """z, in float32."""
+    """z, in float32. A logit above `row_max`, which a second rounding can give, counts as equal."""
     # Above temperature 1, a quarter of the gap is divided by a quarter of the temperature. Then the
     # gap cannot overflow, nor can the reciprocal that XLA multiplies by underflow. Below it, a gap
     # that overflows belongs to a z that is clamped anyway.
     temperature = temperature.astype(logits.dtype)
     scale = jnp.where(temperature > 1, 0.25, jnp.ones_like(temperature))
-    z = (logits * scale - row_max * scale) / (temperature * scale)
-    z = jnp.maximum(z, float(_FLOAT32.min))
+    z = jnp.maximum((logits * scale - row_max * scale) / (temperature * scale), _LEAST_Z)
     z = jnp.where((logits == -jnp.inf) | (row_max == jnp.inf), -jnp.inf, z)
-    return jnp.where(logits == row_max, 0, z).astype(jnp.float32)
+    return jnp.where(logits >= row_max, 0, z).astype(jnp.float32)
 
 
-def before_cut(logits: jax.Array, token: jax.Array, results: Arrays) -> jax.Array:
-    """Whether the cut in `results` keeps each token."""
-    cut_logit, cut_index = results["cut_logit"][..., None], results["cut_index"][..., None]
-    return (logits > cut_logit) | ((logits == cut_logit) & (token <= cut_index))
+def max_beside(logits: jax.Array, row_max: jax.Array, request: Request) -> jax.Array:
+    """The primitive's `row_max`, made fit to subtract from logits that plain JAX has capped.
+
+    The native tanh differs from XLA's in the last bits. A logit that close to the maximum is its
+    own maximum, so that the first token's z is 0 at any temperature.
+    """
+    if request.soft_cap is None:
+        return row_max
+    return jnp.where(logits >= row_max - 2**-21 * jnp.abs(row_max), logits, row_max)
+
+
+def cut_results(request: Request) -> tuple[str, ...]:
+    """What `before_cut` needs. No two tanhs agree, so under a cap it compares stored logits."""
+    return ("row_max", "cut_logit" if request.soft_cap is None else "stored_cut", "cut_index")
+
+
+def before_cut(masked: jax.Array, tokens: jax.Array, cut: Arrays) -> jax.Array:
+    """Whether the cut keeps each token, given its `masked_logits`."""
+    ties = cut["stored_cut"] if "stored_cut" in cut else cut["cut_logit"][..., None]
+    least, greatest = ties[..., :1], ties[..., -1:]
+    return (masked > greatest) | ((masked >= least) & (tokens <= cut["cut_index"][..., None]))
+
+
+def z_after_cut(operands: Arrays, request: Request, cut: Arrays) -> jax.Array:
+    """`filter_logits`, given the primitive's `cut_results`."""
+    masked, row_max = masked_logits(operands, request), cut["row_max"][..., None]
+    logits, kept = capped(masked, request), before_cut(masked, token_indices(masked), cut)
+    temperature = Settings.of(operands).draw_temperature
+    z = kept_z(logits, kept, max_beside(logits, row_max, request), temperature)
+    return jnp.where(jnp.isnan(row_max), jnp.nan, z)
 
 
 @jax.custom_jvp
@@ -98,3 +151,19 @@ def kept_z(
 def _kept_z_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     _, kept, _, temperature = primals
     return kept_z(*primals), jnp.where(kept, tangents[0] / temperature, 0)
+
+
+def as_results(found: Arrays, valid: jax.Array, is_empty: jax.Array, request: Request) -> Arrays:
+    """The request's results in their final shapes, with the table's values in invalid rows.
+
+    All the arrays here have a last axis, of size 1 for a value of the whole row. A row `is_empty`
+    if all its logits are -inf.
+    """
+    results = {}
+    for name in request.results:
+        result = jnp.where(valid, found[name], RESULTS[name].in_invalid_row)
+        if name == "log_total":
+            result = jnp.where(is_empty, -jnp.inf, result)
+        result = result if RESULTS[name].width else result[..., 0]
+        results[name] = jnp.broadcast_to(result, request.shape_of(name))
+    return results

@@ -3,20 +3,19 @@
 from collections.abc import Hashable, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _primitive, _rows, _split_vocabulary
+from . import _draw, _primitive, _rows, _source
 from ._arguments.call import Call
 from ._arguments.convert import compiled
-from ._arguments.table import CUT_RESULTS
+from ._logits import Logits
 from ._noise import Mode
 from ._request import Arrays, Implementation, Request
 
 
 def sample(
     key: ArrayLike,
-    logits: ArrayLike,
+    logits: ArrayLike | Logits,
     *,
     temperature: ArrayLike | None = 1.0,
     top_k: ArrayLike | None = None,
@@ -37,7 +36,7 @@ def sample(
 
     Args:
         key: one key, or an array of the batch's rank. Rows share a key along its axes of size 1.
-        logits: `[..., V]` in float16, bfloat16, float32 or float64, taken as float32.
+        logits: `[..., V]` in float16, bfloat16, float32 or float64, taken as float32; or `Logits`.
         temperature: divides the logits. 0 is greedy.
         top_k: keeps the first k tokens, the lower index first among ties. Off if <= 0 or >= V.
         top_p: keeps tokens until they hold this share of the weight that top-k kept.
@@ -46,15 +45,18 @@ def sample(
             Or booleans, one for each token.
         temperature_last: top-p and min-p weigh at temperature 1.
         shape: `(n, *batch)` draws n times from each row.
-        mode: "low" or "high", the noise's range, as in `jax.random.categorical`.
-        vocab_axis: inside `shard_map`, the mesh axis over which the vocabulary is split.
+        mode: "low" or "high", the noise's range, as in `jax.random.categorical`. "cdf" draws from
+            the same distribution with one 64-bit number a row. It is faster and has an exact tail,
+            but its token is not `categorical`'s.
+        vocab_axis: the mesh axis over which the vocabulary is split. Explicit axes need none.
         implementation: "fused", "cub" or "xla". None is "fused" where that can run.
 
     Returns:
         int32 tokens of the batch's shape, or of `shape`. A row with a NaN, with no allowed logit
         above -inf, or with an invalid traced setting gives -1.
     """
-    call = Call.of(logits, implementation, vocab_axis).with_filters(
+    call = Call.of(logits, implementation).split_over(vocab_axis)
+    call = call.with_filters(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
@@ -67,17 +69,11 @@ def sample(
 
 @compiled
 def _sample(operands: Arrays, request: Request) -> jax.Array:
-    return solve_anywhere(operands, request)["token"]
-
-
-def solve_anywhere(operands: Arrays, request: Request) -> Arrays:
-    if request.vocab_axis is None:
-        return _primitive.solve(operands, request)
-    return _split_vocabulary.solve(operands, request)
+    return _draw.solve(operands, request)["token"]
 
 
 def filter_logits(
-    logits: ArrayLike,
+    logits: ArrayLike | Logits,
     *,
     temperature: ArrayLike | None = 1.0,
     top_k: ArrayLike | None = None,
@@ -100,16 +96,10 @@ def filter_logits(
         bitmask=bitmask,
         temperature_last=temperature_last,
     )
-    return _filter_logits(call.asking(*CUT_RESULTS))
+    return _filter_logits(call.asking(*_rows.cut_results(call.request)))
 
 
 @compiled
 def _filter_logits(operands: Arrays, request: Request) -> jax.Array:
-    return apply_cut(operands, _primitive.solve(operands, request))
-
-
-def apply_cut(operands: Arrays, cut: Arrays) -> jax.Array:
-    logits, row_max = _rows.allowed_logits(operands), cut["row_max"][..., None]
-    kept = _rows.before_cut(logits, _rows.token_indices(logits), cut)
-    z = _rows.kept_z(logits, kept, row_max, _rows.Settings.of(operands).draw_temperature)
-    return jnp.where(jnp.isnan(row_max), jnp.nan, z)
+    operands = _source.for_primitive(operands, request)
+    return _rows.z_after_cut(operands, request, _primitive.solve(operands, request))

@@ -1,19 +1,22 @@
 """Speculative decoding's accept-or-replace step."""
 
+import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _noise, _primitive, _rows
+from . import _noise, _primitive, _rows, _source
 from ._arguments import checks
 from ._arguments.call import Call
 from ._arguments.convert import compiled
-from ._arguments.table import CUT_RESULTS, SETTINGS
+from ._arguments.table import SETTINGS
+from ._logits import Logits
 from ._noise import Mode
 from ._request import Arrays, Implementation, Request
-from ._sample import apply_cut
+from ._sharding import shards
 
 
 class VerifiedDraft(NamedTuple):
@@ -28,9 +31,9 @@ jax.export.register_namedtuple_serialization(
 
 def verify_draft(
     key: ArrayLike,
-    target_logits: ArrayLike,
+    target_logits: ArrayLike | Logits,
     draft_tokens: ArrayLike,
-    draft_logits: ArrayLike | None = None,
+    draft_logits: ArrayLike | Logits | None = None,
     *,
     temperature: ArrayLike | None = 1.0,
     top_k: ArrayLike | None = None,
@@ -39,6 +42,7 @@ def verify_draft(
     bitmask: ArrayLike | None = None,
     temperature_last: bool = False,
     mode: Mode | None = None,
+    vocab_axis: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> VerifiedDraft:
     """Accepts a prefix of a draft and draws one more token, all distributed as `sample`'s are.
@@ -50,14 +54,15 @@ def verify_draft(
         draft_logits: `[..., K, V]`, the distribution that the draft was really drawn from, its own
             filters included. Its vocabulary may be smaller. None is a deterministic draft.
 
-    Settings are per sequence and `bitmask` is per position; otherwise they are `sample`'s.
+    Settings are per sequence, and `bitmask` and `allowed` are per position; otherwise they are
+    `sample`'s. `mode` matters only to the token that is drawn.
 
     Returns:
         `tokens[..., K + 1]`, which is -1 after the drawn one, and `num_accepted`. Both are all -1
         for a sequence that reaches an invalid position.
     """
     call = Call.of(target_logits, implementation, name="target_logits", by_sequence=True)
-    call = call.with_filters(
+    call = call.split_over(vocab_axis).with_filters(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
@@ -70,41 +75,63 @@ def verify_draft(
     tokens = checks.integers("draft_tokens", draft_tokens)
     if tokens.shape != shape:
         raise ValueError(f"draft_tokens has shape {tokens.shape}; these target_logits need {shape}")
-    call = call.with_inputs(draft_tokens=tokens)
-    if draft_logits is not None:
-        logits = checks.logits("draft_logits", draft_logits)
-        if logits.shape[:-1] != shape or logits.shape[-1] > call.vocab:
-            raise ValueError(
-                f"draft_logits has shape {logits.shape}; these target_logits need "
-                f"{(*shape, call.vocab)}, or fewer tokens"
-            )
-        call = call.with_inputs(draft_logits=logits)
-    return _verify_draft(call.with_draws(key, None, mode).asking("token"))
+    call = call.with_inputs(draft_tokens=tokens).with_draws(key, None, mode).asking("token")
+    if draft_logits is None:
+        return _verify_draft(call, None)
+
+    draft = Call.of(draft_logits, implementation, name="draft_logits")
+    draft = draft.split_over(call.request.vocab_axis).asking()
+    if draft.request.batch != shape or draft.vocab > call.vocab:
+        raise ValueError(
+            f"draft_logits has shape {(*draft.request.batch, draft.vocab)}; these target_logits "
+            f"need {(*shape, call.vocab)}, or fewer tokens"
+        )
+    inputs = {f"draft_{name}": value for name, value in draft.inputs.items()}
+    of_draft = draft.request.but(vocab_axis=call.request.vocab_axis)
+    return _verify_draft(call.with_inputs(**inputs), of_draft)
 
 
 @compiled
-def _verify_draft(operands: Arrays, request: Request) -> VerifiedDraft:
+def _verify_draft(operands: Arrays, request: Request, of_draft: Request | None) -> VerifiedDraft:
+    """`of_draft` describes the draft's logits, if there are any."""
+    operands = _source.for_primitive(jax.lax.stop_gradient(operands), request)
+    if of_draft is not None:
+        draft = _source.for_primitive(_draft_operands(operands), of_draft)
+        operands = _source.without(operands, "draft_head", "draft_allowed")
+        operands |= {f"draft_{name}": array for name, array in draft.items()}
+    verify = functools.partial(_verify_whole_rows, of_draft=of_draft)
+    if request.vocab_axis is None:
+        return verify(operands, request)
+    return shards.with_whole_rows(verify, operands, request)
+
+
+def _draft_operands(operands: Arrays) -> Arrays:
+    names = ("logits", "head", "allowed", "bitmask")
+    return {name: operands[f"draft_{name}"] for name in names if f"draft_{name}" in operands}
+
+
+def _verify_whole_rows(
+    operands: Arrays, request: Request, of_draft: Request | None
+) -> VerifiedDraft:
     length, vocab = operands["draft_tokens"].shape[-1], operands["logits"].shape[-1]
     # The last position counts as one more draft token, which is never accepted.
     draft = _extend(operands["draft_tokens"], -1)
     drafted = (draft >= 0) & (draft < vocab)
 
-    rows = {name: operands[name] for name in ("logits", "bitmask") if name in operands}
-    settings = {name: operands[name] for name in SETTINGS if name in operands}
+    rows, settings = _source.only(operands, "logits", "bitmask"), _source.only(operands, *SETTINGS)
     of_positions = {name: x[..., None] for name, x in settings.items()}
+    is_padding = draft >= (request.vocab_size or vocab)
     target = _primitive.solve(
-        rows | of_positions | {"given_token": jnp.where(drafted, draft, 0)},
-        request.but(
-            batch=draft.shape, results=("logprob", *CUT_RESULTS), noise=request.noise.along(())
-        ),
+        rows | of_positions | {"given_token": jnp.where(drafted & ~is_padding, draft, 0)},
+        request.on_rows(draft.shape, *_rows.cut_results(request), "logprob"),
     )
-    log_q = _extend(_draft_logprobs(operands, request), 0)
+    log_q = _extend(_draft_logprobs(operands, of_draft), 0)
     invalid = jnp.isnan(target["row_max"]) | (drafted & jnp.isnan(log_q))
 
     accept_key, draw_key = (_noise.fold_in(operands["key"], half) for half in (0, 1))
     position = _rows.token_indices(draft)
     u = request.noise.uniform(accept_key, request.noise_place(operands)[..., :1], position, length)
-    has_weight = drafted & (log_q > -jnp.inf)
+    has_weight = drafted & ~is_padding & (log_q > -jnp.inf)
     ratio = jnp.exp(target["logprob"] - jnp.where(has_weight, log_q, 0))
     stop = jax.lax.argmin(has_weight & (u < ratio), draft.ndim - 1, jnp.int32)
 
@@ -113,10 +140,13 @@ def _verify_draft(operands: Arrays, request: Request) -> VerifiedDraft:
         return jnp.take_along_axis(array, index, stop.ndim, mode="clip").squeeze(stop.ndim)
 
     p = jax.nn.softmax(
-        apply_cut(jax.tree.map(at_stop, rows) | settings, jax.tree.map(at_stop, target))
+        _rows.z_after_cut(
+            jax.tree.map(at_stop, rows) | settings, request, jax.tree.map(at_stop, target)
+        )
     )
-    if "draft_logits" in operands and length != 0:
-        q = _draft_distribution(at_stop(operands["draft_logits"]), at_stop(drafted), vocab)
+    if of_draft is not None and length != 0:
+        logits = _rows.final_logits(jax.tree.map(at_stop, _draft_operands(operands)), of_draft)
+        q = _draft_distribution(logits, at_stop(drafted), vocab)
     else:
         q = (_rows.token_indices(p) == at_stop(draft)[..., None]).astype(jnp.float32)
     # Equal distributions leave nothing, even where XLA rounds the two differently.
@@ -126,32 +156,32 @@ def _verify_draft(operands: Arrays, request: Request) -> VerifiedDraft:
         "logits": jnp.log(jnp.where(use_residual[..., None], residual, p)),
         "key": draw_key,
     }
-    if "noise_place" in operands:
-        last_draw["noise_place"] = operands["noise_place"]
-    drawn = _primitive.solve(last_draw, request.but(all_greedy=False, top_k_bound=None))["token"]
+    drawn = _primitive.solve(
+        last_draw | _source.only(operands, "noise_place"),
+        request.for_other_logits(request.batch, "token", noise=request.noise),
+    )["token"]
 
     stop, failed = stop[..., None], at_stop(invalid)[..., None]
     tokens = jnp.where(position < stop, draft, jnp.where(position == stop, drawn[..., None], -1))
     return VerifiedDraft(jnp.where(failed, -1, tokens), jnp.where(failed, -1, stop)[..., 0])
 
 
-def _draft_logprobs(operands: Arrays, request: Request) -> jax.Array:
+def _draft_logprobs(operands: Arrays, of_draft: Request | None) -> jax.Array:
     """Each draft token's log-probability under the draft. It is NaN only in an invalid row."""
     tokens = operands["draft_tokens"]
-    if "draft_logits" not in operands:
+    if of_draft is None:
         return jnp.zeros_like(tokens, jnp.float32)
-    logits = operands["draft_logits"]
-    exists = (tokens >= 0) & (tokens < logits.shape[-1])
+    exists = (tokens >= 0) & (tokens < (of_draft.vocab_size or operands["draft_logits"].shape[-1]))
     logprobs = _primitive.solve(
-        {"logits": logits, "given_token": jnp.where(exists, tokens, 0)},
-        request.for_other_logits(tokens.shape, "logprob"),
+        _draft_operands(operands) | {"given_token": jnp.where(exists, tokens, 0)},
+        of_draft.on_rows(tokens.shape, "row_max", "logprob"),
     )["logprob"]
     return jnp.where(exists | jnp.isnan(logprobs), logprobs, -jnp.inf)
 
 
 def _draft_distribution(logits: jax.Array, drafted: jax.Array, vocab: int) -> jax.Array:
     """The softmax, over the target's vocabulary. A row that drafted nothing may hold anything."""
-    logits = jnp.where(drafted[..., None], logits.astype(jnp.float32), 0)
+    logits = jnp.where(drafted[..., None], logits, 0)
     q = jax.nn.softmax(_rows.scaled(logits, logits.max(-1, keepdims=True), jnp.float32(1)))
     return _extend(q, 0, vocab - q.shape[-1])
 

@@ -77,6 +77,12 @@ route = _route_fixture(TUNINGS)
 draw_route = _route_fixture(TUNINGS | DRAW_TUNINGS if ON_GPU else TUNINGS)
 
 
+@pytest.fixture
+def _on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _forget_programs():
     """Each compiled CPU program holds memory mappings, of which a process has only so many."""

@@ -86,6 +86,20 @@ class Row:
             return log_softmax(self.filtered(count))
         return log_softmax(self.z(1 if kind == "raw" else self.temperature))
 
+    def entropy(self, kind, count=None):
+        logprobs = self.logprobs(kind, count)
+        finite = logprobs[logprobs > -np.inf]
+        return -(np.exp(finite) * finite).sum()
+
+    def ranks(self):
+        return np.argsort(self.order) + 1
+
+    def cdf_allows(self, token, u, count=None):
+        """Whether the token is kept, and its stretch of the total is within the tolerance of u."""
+        logprobs = self.logprobs("filtered", count)
+        before, own = np.exp(logprobs[:token]).sum(), np.exp(logprobs[token])
+        return logprobs[token] > -np.inf and -TOLERANCE <= u - before <= own + TOLERANCE
+
     def random_sample_choices(self, random_val):
         """The tokens that InfiniCore's rule gives, within the tolerance."""
         if random_val == 0 or self.top_p == 0:
@@ -108,6 +122,22 @@ def rows(logits, wide=False, **filters):
         Row(row, wide=wide, **{name: of_row(name, value, at) for name, value in filters.items()})
         for at, row in enumerate(logits)
     ]
+
+
+def final_logits(values, head=None, dtype=np.float32, soft_cap=None, vocab_size=None, allowed=None):
+    """`Logits(...).array()` for `[B, V]`, with `allowed` as `[B, S]`."""
+    logits = np.asarray(values).astype(np.float64)
+    if head is not None:
+        logits = (logits @ head.astype(np.float64)).astype(dtype).astype(np.float64)
+    if soft_cap is not None:
+        logits = np.where(logits == -np.inf, -np.inf, soft_cap * np.tanh(logits / soft_cap))
+    if vocab_size is not None:
+        logits[:, vocab_size:] = -np.inf
+    for row, tokens in zip(logits, () if allowed is None else allowed, strict=False):
+        is_listed = np.isin(np.arange(len(row)), tokens)
+        if is_listed.any():
+            row[~is_listed] = -np.inf
+    return logits
 
 
 def is_exact_in_float32(z, top_p):

@@ -67,6 +67,18 @@ def gumbel(words, shape, mode=None):
     return np.array(_gumbel(words, shape, mode))
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _bits(words, shape):
+    if words.ndim > 1:
+        return jax.vmap(lambda words: _bits(words, shape[1:]))(words)
+    return jax.random.bits(threefry_key(words), (*shape, 2), jnp.uint32)
+
+
+def cdf_uniform(words, shape):
+    """The numbers of `mode="cdf"`, in float64."""
+    return np.array(_bits(words, shape)) @ [2.0**-32, 2.0**-64]
+
+
 def normal(*shape, seed=0, scale=3, dtype=np.float32):
     return (scale * np.random.default_rng(seed).normal(size=shape)).astype(dtype)
 
@@ -170,19 +182,54 @@ def check_logprobs(result, rows, counts, kind):
         assert_close(result.top_logprobs[at], logprobs[top], err_msg=f"row {at}")
 
 
+def check_cdf_tokens(tokens, rows, counts, u):
+    for at, (token, row) in enumerate(zip(np.array(tokens), rows, strict=True)):
+        assert (
+            (token >= 0 and row.cdf_allows(token, u[at], counts[at])) if row.valid else token == -1
+        ), at
+
+
+def check_scores(result, tokens, rows, counts, kind):
+    """`score`'s result for `tokens[B, K]`."""
+    result = jax.device_get(result)
+    for at, (row, own) in enumerate(zip(rows, tokens, strict=True)):
+        logprobs, ranks = np.where(own < 0, 0, np.nan), np.zeros_like(own)
+        top, top_logprobs, entropy = -1, np.nan, np.nan
+        if row.valid:
+            everything, exists = (
+                row.logprobs(kind, counts[at]),
+                (own >= 0) & (own < len(row.logits)),
+            )
+            logprobs[exists], ranks[exists] = everything[own[exists]], row.ranks()[own[exists]]
+            top = row.order[: result.top_tokens.shape[-1]]
+            top_logprobs, entropy = everything[top], row.entropy(kind, counts[at])
+        assert_close(result.logprob[at], logprobs, err_msg=f"row {at}")
+        assert_close(result.entropy[at], entropy, err_msg=f"row {at}")
+        assert_close(result.top_logprobs[at], top_logprobs, err_msg=f"row {at}")
+        np.testing.assert_array_equal(result.rank[at], ranks, err_msg=f"row {at}")
+        np.testing.assert_array_equal(result.top_tokens[at], top, err_msg=f"row {at}")
+
+
 def check_everything(logits, filters, implementation, words, mode=None, kind="filtered", top_n=3):
-    """`filter_logits`, `sample` and `sample_with_logprobs` on `[B, V]`, against the oracle."""
+    """`filter_logits`, `sample` and `sample_with_logprobs` on `[B, V]`, against the oracle.
+
+    Returns the oracle's rows, and how many tokens each kept.
+    """
     rows = oracle.rows(logits, **filters)
     options = {**traced(filters), "implementation": implementation}
     counts = check_filtered(jax_sample.filter_logits(logits, **options), rows)
-    noise = gumbel(words, logits.shape, mode)
-    check_tokens(jax_sample.sample(words, logits, mode=mode, **options), rows, counts, noise)
+    if mode == "cdf":
+        check_draws = functools.partial(check_cdf_tokens, u=cdf_uniform(words, logits.shape[:-1]))
+    else:
+        check_draws = functools.partial(check_tokens, noise=gumbel(words, logits.shape, mode))
+    check_draws(jax_sample.sample(words, logits, mode=mode, **options), rows, counts)
     top_n = min(top_n, logits.shape[-1])
     result = jax_sample.sample_with_logprobs(
         words, logits, kind=kind, top_n=top_n, mode=mode, **options
     )
-    check_tokens(result.token, rows, counts, noise)
+    check_draws(result.token, rows, counts)
     check_logprobs(result, rows, counts, kind)
+    return rows, counts
 
 
 def check_random_sample(logits, random_val, filters, implementation):
@@ -206,6 +253,10 @@ def assert_distributed(tokens, probabilities):
 
 def assert_same(got, wanted):
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(got), jax.device_get(wanted))
+
+
+def scratch_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
 def custom_calls(function, *arguments, platform=None):

@@ -15,6 +15,7 @@ GOOD = {
     "sample": {"key": KEY, "logits": LOGITS},
     "sample_with_logprobs": {"key": KEY, "logits": LOGITS, "kind": "raw"},
     "log_prob": {"logits": LOGITS, "tokens": TOKENS, "kind": "raw"},
+    "score": {"logits": LOGITS, "tokens": TOKENS, "kind": "raw"},
     "random_sample": {"logits": LOGITS, "random_val": 0.5},
     "apply_penalties": {"logits": LOGITS, "output_counts": np.zeros(40, np.int32)},
     "verify_draft": {"key": KEY, "target_logits": LOGITS, "draft_tokens": TOKENS[:, :2]},
@@ -65,7 +66,13 @@ BAD = {
     },
     "sample_with_logprobs": {"kind": ["processed", None], "top_n": [-1, 41, 1.0, True]},
     "log_prob": {"kind": ["logits"], "tokens": [TOKENS.astype(np.float32), TOKENS[0], TOKENS.T, 3]},
+    "score": {
+        "kind": [None],
+        "top_n": [41],
+        "tokens": [TOKENS.astype(np.float32), TOKENS[0], TOKENS.T, TOKENS[..., None, None]],
+    },
     "random_sample": {
+        "logits": [jax_sample.Logits(LOGITS)],
         "random_val": [-0.1, 1.5, np.nan, None, np.zeros(2)],
         "index_dtype": [np.float32, bool, "word"],
     },
@@ -111,6 +118,29 @@ def test_the_good_arguments_are_good(function):
     assert jax.tree.leaves(getattr(jax_sample, function)(**GOOD[function]))
 
 
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("values", {"values": TOKENS}),
+        ("head", {"head": np.zeros((39, 5), np.float32)}),
+        ("head", {"head": np.zeros(40, np.float32)}),
+        ("dtype", {"dtype": jnp.bfloat16}),
+        ("dtype", {"head": np.zeros((40, 5), np.float32), "dtype": np.int8}),
+        *(("vocab_size", {"vocab_size": size}) for size in (0, 41, 5.0, jnp.int32(5))),
+        *(("soft_cap", {"soft_cap": cap}) for cap in (0, -1, np.inf, np.nan, True, jnp.float32(5))),
+        *(("allowed", {"allowed": x}) for x in (LOGITS > 0, TOKENS, 3, [[1], [1, 2]])),
+    ],
+)
+def test_the_error_names_the_field_of_logits(name, fields):
+    with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b.*must"):
+        jax_sample.sample(KEY, jax_sample.Logits(**{"values": LOGITS} | fields))
+
+
+def test_log_prob_sends_k_tokens_a_row_to_score():
+    with pytest.raises(ValueError, match="use score"):
+        jax_sample.log_prob(LOGITS, np.zeros((2, 3, 5), np.int32), kind="raw")
+
+
 def test_a_traced_top_k_must_be_an_integer():
     with pytest.raises(TypeError, match="top_k is float32"):
         jax.jit(lambda k: jax_sample.sample(KEY, LOGITS, top_k=k))(np.float32(2))
@@ -123,4 +153,4 @@ def test_a_vocabulary_of_2_to_the_31():
 
 def test_only_the_contract_is_exported():
     public = {name for name in dir(jax_sample) if not name.startswith("_")}
-    assert public == set(jax_sample.__all__) == {*GOOD, "filter_logits"}
+    assert public == set(jax_sample.__all__) == {*GOOD, "filter_logits", "Logits"}

@@ -13,7 +13,7 @@ import pytest
 import support
 from support import DTYPES, KINDS, MODELS, MODES, assert_same, categorical, key, keys, normal
 
-from jax_sample import filter_logits, sample
+from jax_sample import filter_logits, sample, score
 
 
 def check_mixed_batch(
@@ -37,7 +37,11 @@ def check_mixed_batch(
         filters["bitmask"] = support.random_bitmask(rng, count, vocab)
     filters["temperature_last"] = temperature_last
     words = keys(seed, count) if key_for_each_row else key(seed)
-    support.check_everything(logits, filters, implementation, words, mode, kind)
+    rows, counts = support.check_everything(logits, filters, implementation, words, mode, kind)
+    tokens = rng.integers(-1, vocab + 1, (count, 3), np.int32)
+    tokens[:, 0] = np.argsort(-np.float32(logits))[:, min(2, vocab - 1)]
+    options = {**support.traced(filters), "implementation": implementation}
+    support.check_scores(score(logits, tokens, kind=kind, **options), tokens, rows, counts, kind)
     filters = {name: filters[name] for name in ("temperature", "top_k", "top_p")}
     random_val = np.where(rng.random(count) < 0.2, rng.integers(2, size=count), rng.random(count))
     support.check_random_sample(logits, np.float32(random_val), filters, implementation)
@@ -47,7 +51,7 @@ VARIANTS = {
     "plain": {},
     "masked-high-noise": {"masked": True, "mode": "high"},
     "temperature-last": {"temperature_last": True},
-    "masked": {"masked": True},
+    "masked-cdf": {"masked": True, "mode": "cdf"},
 }
 REPORTS = {
     "raw": {"kind": "raw"},
@@ -62,7 +66,7 @@ REPORTS = {
         (0, 1, jnp.float32, "plain", "raw"),
         (1, 7, jnp.bfloat16, "masked-high-noise", "tempered-own-keys"),
         (2, 33, jnp.float16, "temperature-last", "filtered"),
-        (3, 1000, jnp.float32, "masked", "raw"),
+        (3, 1000, jnp.float32, "masked-cdf", "raw"),
         (4, 5003, jnp.bfloat16, "plain", "tempered-own-keys"),
         (5, 5003, jnp.float16, "masked-high-noise", "filtered"),
         (6, 20011, jnp.float32, "temperature-last", "raw"),

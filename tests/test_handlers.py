@@ -50,7 +50,15 @@ def call(native, operands=None, results=None, **attributes):
         ({"operands": {"typo": np.float32([[1]])}}, "'typo' is unknown"),
         ({"results": {"token": shaped(3, dtype=jnp.int8)}}, "token is S8"),
         ({"results": {"num_kept": shaped(2)}}, "num_kept has shape"),
-        ({"results": {"top_tokens": shaped(3, 2)}}, "must be equal"),
+        (
+            {
+                "results": {
+                    "top_tokens": shaped(3, 2),
+                    "top_logprobs": shaped(3, 1, dtype=jnp.float32),
+                }
+            },
+            "must be equal",
+        ),
         (
             {
                 "results": {

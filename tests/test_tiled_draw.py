@@ -99,7 +99,7 @@ def test_shapes_that_tiles_cannot_take(native):
 @pytest.mark.gpu
 def test_the_layout_for_several_devices(native, monkeypatch):
     """One GPU can run it too: each row has its own workspace and its place in the noise."""
-    monkeypatch.setattr(destination, "_may_be_partitioned", lambda *_: True)
+    monkeypatch.setattr(destination, "_partitioned_devices", lambda *_: 2)
     logits = normal(2, 3, VOCAB + 1)
     lowered = jax.jit(functools.partial(sample, implementation=native)).lower(key(0), logits)
     assert "noise_place" in lowered.as_text()

@@ -33,7 +33,9 @@ def guarded(function):
                     raise
         given = inspect.signature(function).bind(*arguments, **options).arguments
         for name in given.keys() - SETTINGS - PENALTIES:
-            if isinstance(given[name], np.ndarray | np.generic) or name.endswith("tokens"):
+            if isinstance(given[name], jax_sample.Logits):
+                given[name] = jax.device_put(given[name])
+            elif isinstance(given[name], np.ndarray | np.generic) or name.endswith("tokens"):
                 given[name] = jax.device_put(jax.numpy.asarray(given[name]))
         with jax.transfer_guard("disallow"):
             return function(**given)

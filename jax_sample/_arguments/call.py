@@ -1,14 +1,18 @@
 """A public call's checked arguments, and what Python can tell from their values."""
 
 import dataclasses
-from collections.abc import Hashable
+import math
 from typing import Any, get_args
 
+import jax
 import numpy as np
 
 from .._noise import Mode, Noise
-from .._request import Implementation, Request, Shape
+from .._request import Implementation, Kind, Request, Shape
+from .._sharding import mesh
 from . import checks
+from .logits import unpack
+from .table import TOP_RESULTS
 
 # Up to this top-k, plain JAX does best to take the first tokens and work on those alone.
 _SMALL_TOP_K = 1024
@@ -28,24 +32,41 @@ class Call:
 
     @classmethod
     def of(
-        cls,
-        logits: Any,
-        implementation: Any,
-        vocab_axis: Hashable | None = None,
-        *,
-        name: str = "logits",
-        by_sequence: bool = False,
+        cls, logits: Any, implementation: Any, name: str = "logits", by_sequence: bool = False
     ) -> "Call":
         """With `by_sequence`, the logits' last batch axis holds positions that share settings."""
-        shape = checks.logits(name, logits).shape
+        inputs, options = unpack(name, logits)
+        shape = inputs["logits"].shape
         if by_sequence and (len(shape) < 2 or shape[-2] == 0):
             raise ValueError(f"{name} has shape {shape}; it must be [..., K + 1, V]")
         checks.choice("implementation", implementation, (None, *get_args(Implementation)))
-        vocab = shape[-1] * checks.shard_count(vocab_axis)
-        checks.logits_type(name, (vocab,), logits.dtype)
         batch = checks.batch(shape[:-2] if by_sequence else shape[:-1])
-        request = Request(batch, implementation=implementation, vocab_axis=vocab_axis)
-        return cls({"logits": logits}, request, vocab)
+        request = Request(batch, implementation=implementation, **options)
+        return cls(inputs, request, inputs.get("head", inputs["logits"]).shape[-1])
+
+    def split_over(self, vocab_axis: Any) -> "Call":
+        """With None, the vocabulary is split over the explicit mesh axes that split its array."""
+        array = self.inputs.get("head", self.inputs["logits"])
+        if vocab_axis is not None and mesh.is_bound(vocab_axis):
+            vocab = self.vocab * jax.lax.axis_size(vocab_axis)
+            checks.logits_type("logits", (vocab,), array.dtype)
+            return Call(self.inputs, self.request.but(vocab_axis=vocab_axis), vocab)
+        axis = mesh.explicit_spec(array)[-1] if vocab_axis is None else vocab_axis
+        if axis is None:
+            return self
+        sizes = mesh.mesh_of(array).shape
+        if not all(name in sizes for name in mesh.names_in(axis)):
+            raise ValueError(
+                f"vocab_axis is {checks.describe(axis)}; it must name an axis of an enclosing "
+                f"shard_map, or of the mesh in force, which has {list(sizes)}"
+            )
+        shards = math.prod(sizes[name] for name in mesh.names_in(axis))
+        if self.vocab % shards:
+            raise ValueError(
+                f"vocab_axis is {axis!r}, whose size {shards} must divide V = {self.vocab}. Pad "
+                "the logits, and give their true size as Logits(..., vocab_size=...)"
+            )
+        return self if vocab_axis is None and shards == 1 else self.with_options(vocab_axis=axis)
 
     def with_inputs(self, **inputs: Any) -> "Call":
         return Call(self.inputs | inputs, self.request, self.vocab)
@@ -81,15 +102,28 @@ class Call:
         noise = noise.along(axis for axis, size in enumerate(keys) if size == 1)
         return call.with_inputs(key=key).with_options(noise=noise)
 
-    def repeated(self, name: str, shape: Shape) -> "Call":
+    def repeated(self, name: str, shape: Shape, advice: str = "") -> "Call":
         """Widens the batch to `shape`, whose extra axes use each row again."""
         rows = self.request.batch
         if not checks.broadcasts(rows, shape[max(len(shape) - len(rows), 0) :]):
-            raise ValueError(f"{name} is {shape}; it must end with the batch shape {rows}")
+            raise ValueError(f"{name} is {shape}; it must end with the batch shape {rows}{advice}")
         return self.with_options(batch=checks.batch(shape))
 
-    def asking(self, *results: str, **options: Any) -> "Call":
-        return self.with_options(results=results, **options)
+    def with_report(self, kind: Any, top_n: Any) -> "Call":
+        return self.with_options(
+            kind=checks.choice("kind", kind, get_args(Kind)),
+            top_n=checks.static_integer("top_n", top_n, 0, self.vocab),
+        )
+
+    def asking(self, *results: str) -> "Call":
+        """The finished call. It also asks for the first tokens, if there is a `top_n`."""
+        size = self.request.vocab_size
+        if size is not None:
+            checks.static_integer("vocab_size", size, 1, self.vocab)
+        return self.with_options(
+            results=results + (TOP_RESULTS if self.request.top_n else ()),
+            vocab_size=None if size == self.vocab else size,
+        )
 
 
 def _is_off(name: str, value: np.ndarray, vocab: int) -> bool:

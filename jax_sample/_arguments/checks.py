@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -64,13 +64,21 @@ def batch(shape: Shape) -> Shape:
     return shape
 
 
-def shard_count(vocab_axis: Hashable | None) -> int:
+def dtype(name: str, value: Any) -> np.dtype:
     try:
-        return 1 if vocab_axis is None else jax.lax.axis_size(vocab_axis)
-    except (NameError, TypeError):
+        return jnp.dtype(value)
+    except TypeError:
+        raise TypeError(f"{name} is {describe(value)}; it must be a data type") from None
+
+
+def lists(name: str, value: Any, batch: Shape) -> Any:
+    """One list for all rows, or one for each."""
+    if value.ndim != 1 and not (value.ndim and broadcasts(value.shape[:-1], batch)):
         raise ValueError(
-            f"vocab_axis is {vocab_axis!r}; it must name a mesh axis of an enclosing shard_map"
-        ) from None
+            f"{name} has shape {value.shape}; it must have one axis, or one after the axes of the "
+            f"batch {batch}, each full or 1"
+        )
+    return value
 
 
 def setting(name: str, value: Any, batch: Shape, logits_rank: int) -> Any:
@@ -199,11 +207,7 @@ def bitmask(value: Any, logits_batch: Shape, vocab: int) -> Any:
             f"bitmask has dtype {dtype}; it must be int32 or uint32 with 32 tokens a word, or bool "
             "with one entry a token. pack_bitmask turns the second into the first"
         )
-    if len(shape) != 1 and not (shape and broadcasts(shape[:-1], logits_batch)):
-        raise ValueError(
-            f"bitmask has shape {shape}; it must be [W], or [..., W] with the rank of the batch "
-            f"{logits_batch} and every batch axis full or 1"
-        )
+    lists("bitmask", value, logits_batch)
     if dtype == np.bool_ and shape[-1] != vocab:
         raise ValueError(f"bitmask is {describe(value)}; booleans must number V = {vocab} a row")
     if dtype != np.bool_ and shape[-1] == vocab > 1:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _bitmask, _noise
-from .._mesh import run_on_mesh
 from .._request import Arrays, Request
+from .._sharding.mesh import run_on_mesh
 from .call import Call
 from .checks import INT32_MAX
-from .table import INPUTS, SETTINGS
+from .table import HEADS, INPUTS, SETTINGS
 
 Result = TypeVar("Result")
 
@@ -54,9 +54,13 @@ def _operands(inputs: dict[str, Any], batch_rank: int) -> Arrays:
     operands = {}
     for name, value in inputs.items():
         array = _cast(name, value, keep_float64)
-        rank = batch_rank + (INPUTS[name].width != 1)
-        if name == "bitmask":
-            rank = max(rank, inputs["logits"].ndim)  # In `verify_draft` it has positions too.
+        if name in HEADS.values():
+            rank = 0
+        elif name in ("bitmask", "allowed", "draft_allowed"):
+            # In `verify_draft` these follow the positions too, which are not part of the batch.
+            rank = max(batch_rank + 1, inputs["logits"].ndim)
+        else:
+            rank = batch_rank + (INPUTS[name].width != 1)
         operands[name] = jax.lax.broadcast_to_rank(array, max(rank, array.ndim))
     return operands
 

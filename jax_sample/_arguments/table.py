@@ -60,17 +60,25 @@ OPERANDS = {
     "random_val": Input(jnp.float32, default=1, range=UNIT_INTERVAL),
     # The token that `logprob` is about, in place of the drawn one.
     "given_token": Input(jnp.int32),
+    "scored_tokens": Input(jnp.int32, width=None),
 }
 SETTINGS = tuple(name for name, operand in OPERANDS.items() if operand.default is not None)
 
 # The operands, and the arguments that plain JAX deals with before or after the primitive.
 INPUTS = OPERANDS | {
+    "head": Input(None, width=None),
+    "allowed": Input(jnp.int32, width=None),
+    "tokens": Input(jnp.int32),
     "draft_logits": Input(None, width=None),
+    "draft_head": Input(None, width=None),
+    "draft_allowed": Input(jnp.int32, width=None),
     "draft_tokens": Input(jnp.int32, width=None),
     "repetition": Input(jnp.float32, default=1, range=POSITIVE),
     "presence": Input(jnp.float32, default=0, range=FINITE),
     "frequency": Input(jnp.float32, default=0, range=FINITE),
 }
+# With its head, an input of logits holds hidden states instead. Only a head has no batch axes.
+HEADS = {"logits": "head", "draft_logits": "draft_head"}
 
 RESULTS = {
     "token": Result(jnp.int32, -1),
@@ -82,6 +90,12 @@ RESULTS = {
     # Kept are the tokens above `cut_logit`, and those equal to it up to `cut_index`.
     "cut_logit": Result(jnp.float32, math.nan),
     "cut_index": Result(jnp.int32, -1),
+    # The least and the greatest stored logit that a soft cap turns into `cut_logit`.
+    "stored_cut": Result(jnp.float32, math.nan, width=2),
+    "scored_logprobs": Result(jnp.float32, math.nan, width="num_scored"),
+    "scored_ranks": Result(jnp.int32, 0, width="num_scored"),
+    "entropy": Result(jnp.float32, math.nan),
+    # log(sum(exp(z))) over the distribution that `kind` names. It is -inf if all logits are.
+    "log_total": Result(jnp.float32, math.nan),
 }
-CUT_RESULTS = ("row_max", "cut_logit", "cut_index")
 TOP_RESULTS = ("top_tokens", "top_logprobs")

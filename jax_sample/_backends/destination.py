@@ -1,6 +1,7 @@
 """What a lowering rule can learn about where its program will run."""
 
 import dataclasses
+import math
 from typing import Any
 
 from jax.interpreters import mlir
@@ -12,15 +13,15 @@ class Destination:
     # JAX's client, or None. JAX does not tell a lowering rule which of the client's devices the
     # program is for, and runs one lowered program on any of them.
     client: Any = None
-    may_be_partitioned: bool = False  # Whether XLA may yet split the arrays among devices.
+    partitioned_devices: int = 1  # The number of devices among which XLA may yet split the arrays.
 
     @classmethod
     def of(cls, module: mlir.ModuleContext, platform: str | None) -> "Destination":
-        return cls(platform, module.backend, _may_be_partitioned(module.axis_context))
+        return cls(platform, module.backend, _partitioned_devices(module.axis_context))
 
 
-def _may_be_partitioned(context: mlir.AxisContext) -> bool:
+def _partitioned_devices(context: mlir.AxisContext) -> int:
     if isinstance(context, mlir.SPMDAxisContext):
         sizes = context.mesh.shape
-        return any(sizes[name] > 1 for name in sizes if name not in context.manual_axes)
-    return context.num_devices > 1
+        return math.prod(sizes[name] for name in sizes if name not in context.manual_axes)
+    return context.num_devices

@@ -21,9 +21,9 @@ def lower(
     platform: str | None,
 ) -> Any:
     destination = Destination.of(ctx.module_context, platform)
-    if any(jax.export.is_symbolic_dim(size) for size in request.batch):
+    if any(jax.export.is_symbolic_dim(size) for size in (*request.batch, request.num_scored)):
         # A sharding rule would have to state the sizes.
-        destination = dataclasses.replace(destination, may_be_partitioned=False)
+        destination = dataclasses.replace(destination, partitioned_devices=1)
     chosen = choose(request.implementation, destination)
 
     def solve(*arrays: jax.Array) -> list[jax.Array]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
@@ -57,8 +58,14 @@ def _attributes(request: Request) -> dict[str, Any]:
 def _attributes_of_v2(request: Request) -> dict[str, Any]:
     """Only those that are in effect, so that all other calls keep the first release's targets."""
     attributes: dict[str, Any] = {}
-    if request.noise.uniform_bits != Noise.uniform_bits:
+    if request.noise.uniform_bits != Noise.uniform_bits and request.noise.mode != "cdf":
         attributes["uniform_bits"] = request.noise.uniform_bits
+    if request.noise.mode == "cdf":
+        attributes["cdf"] = True
+    if request.soft_cap is not None:
+        attributes["soft_cap"] = request.soft_cap
+    if request.vocab_size is not None:
+        attributes["vocab_size"] = request.vocab_size
     return attributes
 
 
@@ -92,7 +99,9 @@ def _lower(
     extra = {"mhlo.frontend_attributes": mlir.ir_attribute(batch_axes)}
     if partitioned_axes:
         extra["sdy.sharding_rule"] = _sharding_rule(ctx.avals_in, ctx.avals_out, partitioned_axes)
-    return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *values, **dict(attributes))
+    # A Python float would become a float64 attribute.
+    typed = {name: np.float32(x) if isinstance(x, float) else x for name, x in attributes}
+    return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *values, **typed)
 
 
 _call_p.def_abstract_eval(_abstract_eval)

@@ -1,41 +1,96 @@
-"""Lays out a native call's operands, for one device or for XLA's partitioner."""
+"""A native call, with plain JAX for the little that the handlers leave to their caller."""
+
+import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from ... import _partials, _ranks, _rows, _source
+from ..._arguments.table import RESULTS
 from ..._request import Arrays, Request
 from ..destination import Destination
-from .custom_call import custom_call
+from . import layout
 
 
 def solve(operands: Arrays, request: Request, destination: Destination) -> Arrays:
-    if destination.may_be_partitioned:
-        return _call_row_by_row(operands, request, destination.platform)
-    return custom_call(operands, request, destination.platform, partitioned_axes=0)
+    call = functools.partial(_call, destination=destination)
+    groups = math.gcd(operands["logits"].shape[-1], destination.partitioned_devices)
+    if groups > 1 and request.xla_may_split_rows and _is_mergeable(operands, request):
+        return _solve_in_groups(call, operands, request, groups)
+    return call(operands, request)
 
 
-def _call_row_by_row(operands: Arrays, request: Request, platform: str | None) -> Arrays:
-    """A call that XLA's partitioner can slice: it cuts every operand alike along the leading axes.
+def _is_mergeable(operands: Arrays, request: Request) -> bool:
+    return request.kind != "filtered" and "key" not in operands
 
-    So each row gets its own copy of what was shared, and is told its place in the noise. Axes that
-    only repeat the draw go last, where nothing is cut or copied. On one device all this is left
-    out, because it costs a kernel.
+
+def _solve_in_groups(
+    call: _partials.Solve, operands: Arrays, request: Request, groups: int
+) -> Arrays:
+    """Makes groups of tokens one more batch axis, so that XLA need not gather a split vocabulary.
+
+    A lowering rule cannot see how the logits are sharded. But the number of shards of a vocabulary
+    divides both its size and the number of devices, and so `groups`.
     """
-    rank = len(request.batch)
-    shapes = [operand.shape for name, operand in operands.items() if name != "noise_place"]
-    cut = [at for at in range(rank) if any(shape[at] != 1 for shape in shapes)]
-    order = cut + [at for at in range(rank) if at not in cut]
-    if "key" in operands:
-        operands = operands | {"noise_place": request.noise_place(operands)}
+    *rows, vocab = operands["logits"].shape
+    rank, width = len(rows), vocab // groups
+    grouped = {name: jnp.expand_dims(operand, rank) for name, operand in operands.items()}
+    grouped["logits"] = operands["logits"].reshape(*rows, groups, width)
+    group = jax.lax.broadcasted_iota(jnp.int32, (*[1] * rank, groups, 1), rank)
+    of_groups = request.but(batch=(*request.batch, groups))
+    parts = _partials.of_part(call, grouped, of_groups, _partials.Columns(group * width, width))
 
-    def spread(operand: jax.Array) -> jax.Array:
-        shape = [request.batch[at] if at in cut else size for at, size in enumerate(operand.shape)]
-        return jnp.moveaxis(jnp.broadcast_to(operand, shape), order, range(rank))
+    parts = {name: jnp.moveaxis(array, rank, 0) for name, array in parts.items()}
+    whole = _partials.merged(parts, operands, request)
+    if "scored_ranks" in request.results:
+        columns, given = _partials.Columns(0, vocab), whole["scored_logits"]
+        whole["count_before"] = _partials.count_before_scored(operands, request, columns, given)
+    return _partials.as_results(whole, operands, request, vocab)
 
-    results = custom_call(
-        {name: spread(operand) for name, operand in operands.items()},
-        request.but(batch=tuple(request.batch[at] for at in order), noise=request.noise.along(())),
-        platform,
-        partitioned_axes=len(cut),
+
+def _call(operands: Arrays, request: Request, destination: Destination) -> Arrays:
+    count = request.num_scored
+    sorts = not jax.export.is_symbolic_dim(count) and count > _ranks.MOST_COMPARED
+    native = request.but(
+        results=tuple(name for name in request.results if name != "scored_ranks" or not sorts),
+        top_n=min(request.top_n, request.vocab_size or request.top_n),
     )
-    return {name: jnp.moveaxis(result, range(rank), order) for name, result in results.items()}
+    results = layout.call(operands, native, destination)
+    first = native.results[0]
+    valid = (results[first] >= 0 if first == "token" else ~jnp.isnan(results[first]))[..., None]
+    if native.results != request.results:
+        results["scored_ranks"] = jnp.where(valid, _ranks_by_sorting(operands, request), 0)
+    if request.vocab_size is not None:
+        results |= _with_padding_tokens(results, valid, operands, request)
+    return results
+
+
+def _ranks_by_sorting(operands: Arrays, request: Request) -> jax.Array:
+    logits, tokens = _rows.final_logits(operands, request), operands["scored_tokens"]
+    index = _rows.token_indices(logits)
+    before = _ranks.count_before(logits, index, _rows.take(logits, tokens), tokens)
+    return jnp.where((tokens >= 0) & (tokens < logits.shape[-1]), before + 1, 0)
+
+
+def _with_padding_tokens(
+    results: Arrays, valid: jax.Array, operands: Arrays, request: Request
+) -> Arrays:
+    """To the handlers, a row ends at `vocab_size`. Later tokens are -inf and rank by index."""
+    size, vocab = request.vocab_size or 0, operands["logits"].shape[-1]
+    changed = {}
+    if "scored_tokens" in operands:
+        tokens = operands["scored_tokens"]
+        is_padding = valid & (tokens >= size) & (tokens < vocab)
+        values: dict[str, Any] = {"scored_logprobs": -jnp.inf, "scored_ranks": tokens + 1}
+        for name in _source.only(results, *values):
+            changed[name] = jnp.where(is_padding, values[name], results[name])
+    if request.top_n > size:
+        shape = (*request.batch, request.top_n - size)
+        padding = size + jax.lax.broadcasted_iota(jnp.int32, shape, len(request.batch))
+        values = {"top_tokens": padding, "top_logprobs": jnp.full(shape, -jnp.inf, jnp.float32)}
+        for name in _source.only(results, *values):
+            rest = jnp.where(valid, values[name], RESULTS[name].in_invalid_row)
+            changed[name] = jnp.concatenate([results[name], rest], -1)
+    return changed

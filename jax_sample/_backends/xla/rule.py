@@ -1,122 +1,148 @@
-"""The rule without a sort. tests/oracle.py states the same rule in the plainest way."""
+"""The rule without a sort. tests/oracle.py states the same rule in the plainest way.
+
+Values of a whole row keep a last axis of 1 until the end.
+"""
 
 import jax
 import jax.numpy as jnp
 
-from ... import _rows
-from ..._arguments.table import RESULTS, TINY
+from ... import _cdf, _ranks, _rows
+from ..._arguments.table import TINY
 from ..._request import Arrays, Request
 from ..destination import Destination
-from .tokens import BatchShardedTokens, Tokens
+from .tokens import BatchShardedTokens, Tokens, row_sum
 
 
 def solve(operands: Arrays, request: Request, destination: Destination) -> Arrays:
-    logits = _rows.allowed_logits(operands)
-    row = (BatchShardedTokens if destination.may_be_partitioned else Tokens)(
-        logits, _rows.token_indices(logits)
-    )
-    return solve_row(row, logits.shape[-1], operands, request)
-
-
-def solve_row(row: Tokens, vocab: int, operands: Arrays, request: Request) -> Arrays:
-    """Values of a whole row keep a last axis of 1 until the end."""
-    settings = _rows.Settings.of(operands)
+    settings, logits = _rows.Settings.of(operands), _rows.final_logits(operands, request)
+    row_type = BatchShardedTokens if destination.partitioned_devices > 1 else Tokens
+    row, vocab = row_type(logits, _rows.token_indices(logits)), logits.shape[-1]
     # Where top-k is known to be small, all that follows needs only the row's first tokens.
     candidates = row.first(min(request.top_k_bound, vocab)) if request.top_k_bound else row
-    first = row.best(row.logits)
-    row_max = first.logits
-    valid = settings.valid & (row_max > -jnp.inf)
+    row_max, first = logits.max(-1, keepdims=True), row.best(logits)
 
-    kept = candidates.index == first.index
+    kept = candidates.index == first
     if not request.all_greedy:
-        kept |= ~settings.greedy & _filter(row, candidates, row_max, vocab, operands, request)
+        kept |= ~settings.greedy & _filter(row, candidates, row_max, operands, request)
 
-    results = {"row_max": row_max, "num_kept": candidates.sum(kept.astype(jnp.int32))}
+    found = {"row_max": row_max, "num_kept": row_sum(kept.astype(jnp.int32))}
     if "key" in operands:
         z = _rows.kept_z(candidates.logits, kept, row_max, settings.draw_temperature)
-        noise = request.noise.gumbel(
-            operands["key"], request.noise_place(operands), candidates.index, vocab
-        )
-        results["token"] = candidates.best(z + noise).index
+        found["token"] = _draw(Tokens(z, candidates.index), vocab, operands, request)
     else:
-        cut_logit = jnp.where(kept, candidates.logits, jnp.inf).min(-1, keepdims=True)
-        last = jnp.where(kept & (candidates.logits == cut_logit), candidates.index, 0).max(
-            -1, keepdims=True
-        )
-        results |= {"cut_logit": cut_logit, "cut_index": last, "token": last}
-    if "logprob" in request.results:
-        results |= _logprobs(row, candidates, kept, vocab, results, operands, request)
+        found |= _cut(row, candidates, kept, operands, request)
+        found["token"] = found["cut_index"]
+    if not found.keys() >= set(request.results):
+        found |= _report(row, candidates, kept, found, operands, request)
 
-    def finish(name: str) -> jax.Array:
-        result = jnp.where(valid, results[name], RESULTS[name].in_invalid_row)
-        result = result if RESULTS[name].width else result[..., 0]
-        return jnp.broadcast_to(result, request.shape_of(name))
-
-    return {name: finish(name) for name in request.results}
+    # A maximum that XLA takes across devices need not keep a NaN.
+    has_nan = jnp.isnan(logits).any(-1, keepdims=True)
+    is_empty = ~has_nan & (row_max == -jnp.inf)
+    return _rows.as_results(found, settings.valid & ~has_nan & ~is_empty, is_empty, request)
 
 
 def _filter(
-    row: Tokens,
-    candidates: Tokens,
-    row_max: jax.Array,
-    vocab: int,
-    operands: Arrays,
-    request: Request,
+    row: Tokens, candidates: Tokens, row_max: jax.Array, operands: Arrays, request: Request
 ) -> jax.Array:
-    """Which of `candidates` are kept. With `random_val`, the last of them is InfiniCore's token."""
+    """Which candidates are kept. With `random_val`, the last of them is InfiniCore's token."""
     settings = _rows.Settings.of(operands)
-    temperature = jnp.float32(1) if request.temperature_last else settings.draw_temperature
+    temperature = settings.filter_temperature(request)
     z = _rows.scaled(candidates.logits, row_max, temperature)
     kept, weights = z > -jnp.inf, jnp.exp(z)
     if "top_k" in operands:
-        count = jnp.where(settings.top_k > 0, settings.top_k, vocab)
+        count = jnp.where(settings.top_k > 0, settings.top_k, row.logits.shape[-1])
         kept = candidates.prefix(kept, kept.astype(jnp.int32), count)
     if "random_val" in operands:
-        whole = row.sum(jnp.exp(_rows.scaled(row.logits, row_max, temperature)))
-        limit = jnp.minimum(settings.top_p * whole, candidates.sum(jnp.where(kept, weights, 0)))
+        whole = row_sum(jnp.exp(_rows.scaled(row.logits, row_max, temperature)))
+        limit = jnp.minimum(settings.top_p * whole, row_sum(jnp.where(kept, weights, 0)))
         return candidates.prefix(kept, weights, settings.random_val * limit)
     if "top_p" in operands:
-        threshold = settings.top_p * candidates.sum(jnp.where(kept, weights, 0))
+        threshold = settings.top_p * row_sum(jnp.where(kept, weights, 0))
         kept = jnp.where(settings.top_p >= 1, kept, candidates.prefix(kept, weights, threshold))
     if "min_p" in operands:
         kept &= (settings.min_p < TINY) | (z >= jnp.log(settings.min_p))
     return kept
 
 
-def _logprobs(
+def _draw(z: Tokens, vocab: int, operands: Arrays, request: Request) -> jax.Array:
+    key, place = operands["key"], request.noise_place(operands)
+    if request.noise.mode != "cdf":
+        return z.best(z.logits + request.noise.gumbel(key, place, z.index, vocab))
+    if request.top_k_bound:
+        z = z.in_order_of_index()
+    position = _cdf.search_once(jnp.exp(z.logits), request.noise.fraction(key, place))
+    return _rows.take(z.index, position)
+
+
+def _cut(
+    row: Tokens, candidates: Tokens, kept: jax.Array, operands: Arrays, request: Request
+) -> Arrays:
+    cut_logit = jnp.where(kept, candidates.logits, jnp.inf).min(-1, keepdims=True)
+    is_last = kept & (candidates.logits == cut_logit)
+    cut = {
+        "cut_logit": cut_logit,
+        "cut_index": jnp.where(is_last, candidates.index, 0).max(-1, keepdims=True),
+    }
+    if request.soft_cap is not None:
+        stored, is_tied = _rows.masked_logits(operands, request), row.logits == cut_logit
+        least = jnp.where(is_tied, stored, jnp.inf).min(-1)
+        cut["stored_cut"] = jnp.stack([least, jnp.where(is_tied, stored, -jnp.inf).max(-1)], -1)
+    return cut
+
+
+def _report(
     row: Tokens,
     candidates: Tokens,
     kept: jax.Array,
-    vocab: int,
-    results: Arrays,
+    found: Arrays,
     operands: Arrays,
     request: Request,
 ) -> Arrays:
+    """Log-probabilities, and all else that follows from the distribution that `kind` names."""
     filtered = request.kind == "filtered"
     temperature = _rows.Settings.of(operands).report_temperature(request)
 
     def z_of(logits: jax.Array) -> jax.Array:
-        return _rows.scaled(logits, results["row_max"], temperature)
+        row_max = _rows.max_beside(logits, found["row_max"], request)
+        return _rows.scaled(logits, row_max, temperature)
 
-    if filtered:
-        log_total = jnp.log(candidates.sum(jnp.where(kept, jnp.exp(z_of(candidates.logits)), 0)))
+    z = jnp.where(kept, z_of(candidates.logits), -jnp.inf) if filtered else z_of(row.logits)
+    total = row_sum(jnp.exp(z))
+    log_total = jnp.log(total)
+    mean_z = row_sum(jnp.exp(z) * jnp.where(z > -jnp.inf, z, 0)) / total
+    report = {"log_total": log_total, "entropy": log_total - mean_z}
+
+    def exists(tokens: jax.Array) -> jax.Array:
+        return (tokens >= 0) & (tokens < row.logits.shape[-1])
+
+    def logprobs_of(tokens: jax.Array, may_be_dropped: bool) -> jax.Array:
+        chosen = operands | {"logits": _rows.take(operands["logits"], tokens)}
+        masked = _rows.masked_logits(chosen, request, tokens)
+        logprobs = z_of(_rows.capped(masked, request)) - log_total
+        if may_be_dropped:
+            is_kept = _rows.before_cut(masked, tokens, _cut_as_results(found))
+            logprobs = jnp.where(is_kept, logprobs, -jnp.inf)
+        return jnp.where(exists(tokens), logprobs, jnp.nan)
+
+    if "given_token" in operands:
+        report["logprob"] = logprobs_of(operands["given_token"][..., None], filtered)
     else:
-        log_total = jnp.log(row.sum(jnp.exp(z_of(row.logits))))
-
-    token = operands["given_token"][..., None] if "given_token" in operands else results["token"]
-    logit = row.logit_of(token)
-    logprob = z_of(logit) - log_total
-    if filtered and "given_token" in operands:
-        cut = {name: results[name][..., 0] for name in ("cut_logit", "cut_index")}
-        logprob = jnp.where(_rows.before_cut(logit, token, cut), logprob, -jnp.inf)
-    found = {"logprob": jnp.where((token >= 0) & (token < vocab), logprob, jnp.nan)}
-
+        report["logprob"] = logprobs_of(found["token"], may_be_dropped=False)
+    if "scored_tokens" in operands:
+        tokens = operands["scored_tokens"]
+        before = _ranks.count_before(row.logits, row.index, _rows.take(row.logits, tokens), tokens)
+        report["scored_logprobs"] = logprobs_of(tokens, filtered)
+        report["scored_ranks"] = jnp.where(exists(tokens), before + 1, 0)
     if request.top_n:
         top = row.first(request.top_n)
         logprobs = z_of(top.logits) - log_total
         if filtered:
-            logprobs = jnp.where(
-                _rows.token_indices(logprobs) < results["num_kept"], logprobs, -jnp.inf
-            )
-        found |= {"top_tokens": top.index, "top_logprobs": logprobs}
-    return found
+            is_kept = _rows.token_indices(logprobs) < found["num_kept"]
+            logprobs = jnp.where(is_kept, logprobs, -jnp.inf)
+        report |= {"top_tokens": top.index, "top_logprobs": logprobs}
+    return report
+
+
+def _cut_as_results(found: Arrays) -> Arrays:
+    cut = {name: found[name][..., 0] for name in ("cut_logit", "cut_index")}
+    return cut | ({"stored_cut": found["stored_cut"]} if "stored_cut" in found else {})

@@ -1,0 +1,54 @@
+"""Finds the way to a draw and its log-probabilities: usually one call of the primitive."""
+
+import jax
+import jax.numpy as jnp
+
+from . import _cdf, _primitive, _rows, _scoring, _source
+from ._arguments.table import TOP_RESULTS
+from ._batch import Repeats
+from ._request import Arrays, Request
+from ._sharding import shards, split_draw
+from ._uint64 import Uint64
+
+# From this many draws a row, `mode="cdf"` sums the row once and searches the sums.
+_MANY_DRAWS = 64
+
+
+def solve(operands: Arrays, request: Request) -> Arrays:
+    """The request's results, of those that `sample_with_logprobs` has. None carries a gradient."""
+    operands = _source.with_head_applied(jax.lax.stop_gradient(operands), request)
+    if request.vocab_axis is not None and not split_draw.takes(operands, request):
+        return shards.with_whole_rows(solve, operands, request)
+
+    repeats = Repeats.of(operands, request)
+    is_many = jax.export.is_symbolic_dim(repeats.count) or repeats.count >= _MANY_DRAWS
+    searches = request.noise.mode == "cdf" and is_many
+    if searches:
+        draw = _search_running_sums
+    else:
+        draw = _primitive.solve if request.vocab_axis is None else split_draw.solve
+
+    whole = _source.with_allowed_in_bitmask(operands, request)
+    sees_other_logits = request.kind == "raw" and "allowed" in operands
+    if "logprob" not in request.results or not (searches or sees_other_logits):
+        return draw(whole, request)
+    drawn = draw(whole, request.but(results=("token", "num_kept"), top_n=0))
+    unkeyed = _source.without(operands, "key", "noise_place")
+    scoring = request.but(results=("scored_logprobs", *(TOP_RESULTS if request.top_n else ())))
+    scores = _scoring.of_repeated_rows(unkeyed, scoring, drawn["token"])
+    return drawn | {"logprob": scores.pop("scored_logprobs")} | scores
+
+
+def _search_running_sums(operands: Arrays, request: Request) -> Arrays:
+    repeats = Repeats.of(operands, request)
+    rows = _source.without(operands, "key", "noise_place")
+    results = (*_rows.cut_results(request), "num_kept")
+    cut = _primitive.solve(rows, request.on_rows(repeats.rows, *results))
+    weights = jnp.exp(_rows.z_after_cut(rows, request, cut))
+
+    u = request.noise.fraction(operands["key"], request.noise_place(operands))
+    tokens = _cdf.search_many(weights, Uint64(*(repeats.to_last_axis(x[..., 0]) for x in u)))
+    return {
+        "token": jnp.where(jnp.isnan(cut["row_max"]), -1, repeats.from_last_axis(tokens)),
+        "num_kept": jnp.broadcast_to(cut["num_kept"], request.batch),
+    }

@@ -1,0 +1,49 @@
+"""`Logits`: logits that are never stored in their final form."""
+
+import dataclasses
+import json
+
+import jax
+
+from . import _rows, _source
+from ._arguments.call import Call
+from ._arguments.convert import compiled
+from ._arguments.logits import LogitsFields
+from ._request import Arrays, Request
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Logits(LogitsFields):
+    """A pytree that describes logits, for any function that takes them to compute as it goes.
+
+    `f(logits)` is `f(logits.array())` within the tolerance, without that float32 copy. Only
+    `kind="raw"` differs: its log-probabilities, ranks, entropy and top tokens ignore `allowed`.
+    The steps are taken in the order below, and gradients flow to `values` and `head`.
+
+    Args:
+        values: the logits `[..., V]` or, with a head, the hidden state `[..., D]`.
+        head: `[D, V]`. The logits are `values @ head`, summed in float32.
+        dtype: what that product is rounded to. None is the type that `@` gives.
+        soft_cap: a positive Python number c. A logit x becomes `c * tanh(x / c)`; -inf stays.
+        vocab_size: a Python integer. Tokens from there on are padding, and count as -inf.
+        allowed: integers `[S]` or `[..., S]`. All other tokens become -inf. An entry outside
+            `[0, V)` is padding, and a row that lists no token is not restricted.
+    """
+
+    def array(self) -> jax.Array:
+        """The logits in their final form, as float32 `[..., V]`."""
+        return _array(Call.of(self, implementation=None).asking())
+
+
+@compiled
+def _array(operands: Arrays, request: Request) -> jax.Array:
+    return _rows.final_logits(_source.for_primitive(operands, request), request)
+
+
+jax.export.register_pytree_node_serialization(
+    Logits,
+    serialized_name="jax_sample.Logits",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
+)

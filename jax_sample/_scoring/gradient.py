@@ -1,0 +1,79 @@
+"""The derivatives of the scores, from the statistics that the forward pass saved.
+
+With p the probabilities, H their entropy and dz the change in z:
+
+    d log_total  = sum(p dz)
+    d logprob[t] = dz[t] - sum(p dz)
+    d H          = -sum(p (log p + H) dz)
+
+Each is a sum over the tokens. So it can be taken part by part, and its transpose is elementwise.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from .. import _bitmask, _rows
+from .._partials import Columns
+from .._request import Arrays, Request
+from .._sharding import shards
+
+# The probability is 0 in float32 well above this, and it keeps 0 * log p from being NaN.
+_LEAST_LOGPROB = -200.0
+
+
+def stand_ins(operands: Arrays, request: Request, columns: Columns, results: Arrays) -> Arrays:
+    """Arrays that mean nothing in themselves, but whose derivatives are this part's terms above.
+
+    JAX can then derive either mode of differentiation from them, with `results` held constant.
+    """
+    stored = operands["logits"]
+    everywhere, positions = (
+        _rows.token_indices(stored),
+        columns.positions(operands["scored_tokens"]),
+    )
+    valid = ~jnp.isnan(results["row_max"])[..., None]
+
+    def saved(name: str) -> jax.Array:
+        return jnp.where(valid, results[name][..., None], 0)
+
+    def z_of(stored: jax.Array, positions: jax.Array, counts: jax.Array) -> jax.Array:
+        tokens = columns.tokens(positions)
+        masked = _rows.masked_logits(operands | {"logits": stored}, request, tokens)
+        kept = valid & counts
+        if request.kind == "filtered":
+            kept &= _rows.before_cut(masked, tokens, results)
+        logits = _rows.capped(masked, request)
+        row_max = _rows.max_beside(logits, saved("row_max"), request)
+        temperature = _rows.Settings.of(operands).report_temperature(request)
+        return _rows.kept_z(logits, kept, row_max, temperature)
+
+    def sums_over(z: jax.Array) -> Arrays:
+        logprobs = jnp.maximum(z - saved("log_total"), _LEAST_LOGPROB)
+        p = jnp.exp(logprobs)
+        sums = {"log_total": p.sum(-1)}
+        if "entropy" in results:
+            sums["entropy"] = -(p * (logprobs + saved("entropy") - 1)).sum(-1)
+        return sums
+
+    if request.num_scored == 1:
+        z = z_of(stored, everywhere, jnp.array(True))
+        sums = sums_over(z)
+        sums["scored_z"] = jnp.where(everywhere == positions, z, 0).sum(-1, keepdims=True)
+    else:
+        # Comparing every token with all K would be slow, so the scored tokens leave the row for a
+        # list. A token's gradient is summed in float32 in one or the other, and rounded once.
+        listed, is_first = _bitmask.distinct(positions, stored.shape[-1])
+        is_listed = _bitmask.allows(
+            _bitmask.of_tokens(listed, is_first, stored.shape[-1]), everywhere
+        )
+        listed_z = z_of(_rows.take(stored, listed), listed, is_first)
+        sums = jax.tree.map(
+            jnp.add, sums_over(listed_z), sums_over(z_of(stored, everywhere, ~is_listed))
+        )
+        first = jnp.vectorize(jnp.searchsorted, signature="(k),(k)->(k)")(listed, positions)
+        sums["scored_z"] = jnp.where(positions >= 0, _rows.take(listed_z, first), 0)
+
+    sums = shards.total(sums, request)
+    logprobs = sums.pop("scored_z") - sums["log_total"][..., None]
+    is_finite = jnp.isfinite(results["scored_logprobs"])
+    return sums | {"scored_logprobs": jnp.where(is_finite, logprobs, 0)}

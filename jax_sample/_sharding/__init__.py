@@ -1,0 +1,1 @@
+"""Meshes, and the two ways to work on a vocabulary that is split over one."""

@@ -1,0 +1,124 @@
+"""Draws from a split vocabulary when no logits need travel: with no cut to select, or a small k."""
+
+import jax
+import jax.numpy as jnp
+
+from .. import _partials, _primitive, _rows, _source
+from .._arguments.table import SETTINGS, TINY
+from .._request import Arrays, Request
+from . import shards
+
+
+def takes(operands: Arrays, request: Request) -> bool:
+    if request.noise.mode == "cdf":
+        return False
+    # A candidate travels as 8 bytes to every shard, where a logit travels as 2 or 4 to one.
+    candidates = (request.top_k_bound or 0) * jax.lax.axis_size(request.vocab_axis)
+    return _selects_no_cut(operands, request) or 0 < 2 * candidates <= operands["logits"].shape[-1]
+
+
+def solve(operands: Arrays, request: Request) -> Arrays:
+    operands = jax.lax.stop_gradient(operands)
+    draw = _draw_from_winners if _selects_no_cut(operands, request) else _draw_from_candidates
+    vocab = _source.whole_vocab(operands, request)
+    return _partials.as_results(draw(operands, request), operands, request, vocab)
+
+
+def _selects_no_cut(operands: Arrays, request: Request) -> bool:
+    return request.all_greedy or not operands.keys() & {"top_k", "top_p"}
+
+
+def _draw_from_winners(operands: Arrays, request: Request) -> Arrays:
+    """Each shard draws from its own tokens, and the best score among those draws is the row's."""
+    axis, settings = request.vocab_axis, _rows.Settings.of(operands)
+    columns = shards.own_columns(operands["logits"].shape[-1], request)
+    # With n shards, a row of the noise is n rows of a shard's width.
+    count, shard = jax.lax.axis_size(axis), jax.lax.axis_index(axis).astype(jnp.uint32)
+    row, rows = jnp.unstack(request.noise_place(operands), axis=-1)
+    place = jnp.stack(jnp.broadcast_arrays(row * count + shard, rows * count), -1)
+    own, keeps_any = operands | {"noise_place": place}, jnp.array(True)
+    if "logprob" not in request.results:
+        request = request.but(kind="tempered")  # Its total is the cheapest, and shows a NaN too.
+    if "min_p" in operands and not request.all_greedy:
+        own["min_p"], keeps_any = _own_min_p(operands, request, columns)
+
+    partial = _partials.of_part(_primitive.solve, own, request, columns)
+    logit = _partials.logits_at(operands, request, columns, partial["token"])
+    partial["token"] = columns.tokens(partial["token"])
+    partial["token_logit"] = jnp.where(keeps_any, logit, -jnp.inf)
+    if "num_kept" in partial:
+        partial["num_kept"] = jnp.where(keeps_any, partial["num_kept"], 0)
+    if request.kind == "filtered":
+        partial["log_total"] += jnp.where(keeps_any, 0, jnp.float32(-jnp.inf))
+
+    parts = shards.gather(partial, request)
+    whole = _partials.merged(parts, operands, request)
+    logits, tokens = (_partials.side_by_side(parts[name]) for name in ("token_logit", "token"))
+    greedy = settings.greedy | request.all_greedy
+    z = _rows.scaled(logits, logits.max(-1, keepdims=True), settings.draw_temperature)
+    whole |= _best(jnp.where(greedy, logits, z + _noise(operands, request, tokens)), logits, tokens)
+    # Of what the shards kept, only the winner stays in a greedy row, and only +inf beside +inf.
+    if "num_kept" in parts:
+        counts = _partials.side_by_side(parts["num_kept"])
+        num_kept = counts.sum(-1, keepdims=True, dtype=jnp.int32, where=z > -jnp.inf)
+        whole["num_kept"] = jnp.where(greedy, 1, num_kept)
+    if request.kind == "filtered":
+        is_valid = whole["log_total"] > -jnp.inf
+        whole["log_total"] = jnp.where(greedy & is_valid, 0, whole["log_total"])
+    return whole
+
+
+def _own_min_p(
+    operands: Arrays, request: Request, columns: _partials.Columns
+) -> tuple[jax.Array, jax.Array]:
+    """min-p as a share of this shard's greatest weight, and whether the shard keeps any token."""
+    settings = _rows.Settings.of(operands)
+    tokens = columns.tokens(_rows.token_indices(operands["logits"]))
+    own_max = _rows.masked_logits(operands, request, tokens).max(-1, keepdims=True)
+    own_max = _rows.capped(own_max, request)
+    row_max = jax.lax.pmax(own_max, request.vocab_axis)
+    z = _rows.scaled(own_max, row_max, settings.filter_temperature(request))
+    is_off = settings.min_p < TINY
+    log_min_p = jnp.log(jnp.where(is_off, 1, settings.min_p)) - z
+    min_p = jnp.where(is_off, 0, jnp.clip(jnp.exp(log_min_p), settings.min_p, 1))
+    return min_p[..., 0], is_off | (log_min_p <= 0)
+
+
+def _draw_from_candidates(operands: Arrays, request: Request) -> Arrays:
+    """Each shard sends its first k tokens, and every shard applies the filters to all of those."""
+    columns = shards.own_columns(operands["logits"].shape[-1], request)
+    rows = operands["logits"].shape[:-1]
+    listing = request.on_rows(rows).but(
+        kind="raw" if request.kind == "raw" else "tempered",
+        top_n=max(request.top_n, request.top_k_bound or 0),
+        top_k_bound=None,
+    )
+    unfiltered = _source.only(operands, "logits", "bitmask", "temperature")
+    parts = shards.gather(
+        _partials.of_part(_primitive.solve, unfiltered, listing, columns), request
+    )
+    whole = _partials.merged(parts, operands, request)
+
+    # Tokens that tie stand in order of index here too, so the rule ranks them as in the whole row.
+    logits, tokens = (_partials.side_by_side(parts[name]) for name in ("top_logits", "top_tokens"))
+    candidates = _source.only(operands, *SETTINGS) | {"logits": logits}
+    filtering = request.for_other_logits(rows, temperature_last=request.temperature_last)
+    results = (*_rows.cut_results(filtering), "num_kept", "log_total")
+    cut = _primitive.solve(candidates, filtering.but(results=results))
+    z = _rows.z_after_cut(candidates, filtering, cut)
+    whole |= _best(z + _noise(operands, request, tokens), logits, tokens)
+    whole["num_kept"] = cut["num_kept"][..., None]
+    if request.kind == "filtered" and "logprob" in request.results:
+        is_valid = whole["log_total"] > -jnp.inf
+        whole["log_total"] = jnp.where(is_valid, cut["log_total"][..., None], jnp.nan)
+    return whole
+
+
+def _noise(operands: Arrays, request: Request, tokens: jax.Array) -> jax.Array:
+    vocab = _source.whole_vocab(operands, request)
+    return request.noise.gumbel(operands["key"], request.noise_place(operands), tokens, vocab)
+
+
+def _best(scores: jax.Array, logits: jax.Array, tokens: jax.Array) -> Arrays:
+    position = jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)[..., None]
+    return {"token": _rows.take(tokens, position), "token_logit": _rows.take(logits, position)}

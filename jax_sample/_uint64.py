@@ -1,0 +1,68 @@
+"""Unsigned 64-bit integers as pairs of 32-bit arrays, since JAX has none by default."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Uint64(NamedTuple):
+    """Arithmetic wraps. Sums, searches and indices are along the last axis."""
+
+    high: jax.Array
+    low: jax.Array
+
+    @classmethod
+    def product(cls, a: jax.Array, b: jax.Array) -> "Uint64":
+        """The high word comes from 16-bit halves, because XLA cannot partition `lax.mulhi`."""
+        a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+        middle = a_high * b_low + (a_low * b_low >> 16)
+        carry = (middle & 0xFFFF) + a_low * b_high >> 16
+        return cls(a_high * b_high + (middle >> 16) + carry, a * b)
+
+    @classmethod
+    def of(cls, low: jax.Array) -> "Uint64":
+        return cls(jnp.zeros_like(low, jnp.uint32), low.astype(jnp.uint32))
+
+    def plus(self, other: "Uint64") -> "Uint64":
+        low = self.low + other.low
+        return Uint64(self.high + other.high + (low < other.low).astype(jnp.uint32), low)
+
+    def times_fraction(self, fraction: "Uint64") -> "Uint64":
+        """`self * fraction / 2^64`, too small by less than 3."""
+        result = Uint64.product(self.high, fraction.high)
+        for a, b in ((self.high, fraction.low), (self.low, fraction.high)):
+            result = result.plus(Uint64.of(Uint64.product(a, b).high))
+        return result
+
+    def at_most(self, other: "Uint64") -> jax.Array:
+        return (self.high < other.high) | ((self.high == other.high) & (self.low <= other.low))
+
+    def sum(self) -> "Uint64":
+        """For up to 2^16 terms, whose low words are summed in halves that cannot overflow."""
+        high, middle, low = (
+            words.sum(-1, dtype=jnp.uint32)
+            for words in (self.high, self.low >> 16, self.low & 0xFFFF)
+        )
+        return Uint64(high + (middle >> 16), middle << 16).plus(Uint64.of(low))
+
+    def running_sums(self) -> "Uint64":
+        # The low word has wrapped wherever its running sum is less than the term just added.
+        low = jnp.cumsum(self.low, -1, dtype=jnp.uint32)
+        carries = (low < self.low).astype(jnp.uint32)
+        return Uint64(jnp.cumsum(self.high + carries, -1, dtype=jnp.uint32), low)
+
+    def take(self, positions: jax.Array) -> "Uint64":
+        return Uint64(*(jnp.take_along_axis(words, positions, -1, mode="clip") for words in self))
+
+    def count_up_to(self, limits: "Uint64") -> jax.Array:
+        """How many of these ascending numbers are at most each limit, by binary search."""
+        length = self.low.shape[-1]
+
+        def try_step(count: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+            fits = (count <= length - step) & self.take(count + step - 1).at_most(limits)
+            return jnp.where(fits, count + step, count), None
+
+        steps = jnp.array([1 << bit for bit in reversed(range(length.bit_length()))], jnp.int32)
+        first = Uint64(self.high[..., :1], self.low[..., :1])
+        return jax.lax.scan(try_step, jnp.zeros_like(first.at_most(limits), jnp.int32), steps)[0]
