@@ -69,6 +69,14 @@ def forward(
 
     What the cache holds from `position` on is ignored, so going back needs no clearing.
     """
+    hidden, cache = hidden_states(weights, cache, tokens, position)
+    return (weights["wte.weight"] @ hidden.T).T, cache
+
+
+def hidden_states(
+    weights: Weights, cache: Cache, tokens: jax.Array, position: int | jax.Array
+) -> tuple[jax.Array, Cache]:
+    """`forward` without its last step, the product with the token embedding."""
 
     def linear(name: str, x: jax.Array) -> jax.Array:
         return (weights[f"{name}.weight"] @ x.T).T + weights[f"{name}.bias"][None]
@@ -93,7 +101,7 @@ def forward(
         x += linear(f"h.{layer}.attn.c_proj", attended.reshape(x.shape))
         hidden = linear(f"h.{layer}.mlp.c_fc", norm(f"h.{layer}.ln_2", x))
         x += linear(f"h.{layer}.mlp.c_proj", jax.nn.gelu(hidden))
-    return (weights["wte.weight"] @ norm("ln_f", x).T).T, new_cache
+    return norm("ln_f", x), new_cache
 
 
 @jax.jit(static_argnames="room")

@@ -151,6 +151,29 @@ def test_a_model_accepts_all_of_its_own_drafts(folder):
     assert acceptance == 1
 
 
+def test_grpo_raises_the_reward_and_replays_the_rollouts_log_probabilities(folder):
+    pytest.importorskip("optax")
+    sizes = ("--steps", 12, "--tokens", 4, "--rollouts", 32, "--learning-rate", 3e-4)
+    printed = output("grpo", "--model", folder, "--letter", "T", "--temperature", 1.2, *sizes)
+    rewards, mismatches = np.float32(re.findall(r"reward (\S+).*mismatch (\S+)", printed)).T
+    assert len(rewards) == 12
+    assert rewards[-3:].mean() > rewards[:3].mean() + 0.1
+    assert mismatches.max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--rollouts", 3], "it must be a multiple of 2"),
+        (["--learning-rate", "nan"], "nan is not a number above 0"),
+        (["--letter", "st"], "invalid choice: 'st'"),
+    ],
+)
+def test_grpo_refuses_bad_input(arguments, message):
+    pytest.importorskip("optax")
+    assert_refused(run("grpo", *arguments), message)
+
+
 @pytest.mark.parametrize(
     "settings",
     [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0}, {"top_p": 0.5}, {"min_p": 0.2}],
