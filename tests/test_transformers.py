@@ -1,16 +1,14 @@
 """Kept sets and the repetition penalty, against Hugging Face transformers' own processors."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
+import support
 
 import jax_sample
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-REAL_LOGITS = Path(__file__).resolve().parents[2] / "shared" / "logits"
 TOLERANCE = 1e-5
 
 
@@ -20,10 +18,7 @@ def logits(request):
     synthetic = {"peaked": 4 * noise, "flat": noise / 2, "tied": np.round(4 * noise) / 2}
     if request.param in synthetic:
         return synthetic[request.param]
-    path = REAL_LOGITS / f"{request.param}.npy"
-    if not path.exists():
-        pytest.skip(f"needs {path}")
-    return np.load(path)
+    return support.real_logits(request.param)
 
 
 def their_scores(logits, temperature=1.0, top_k=None, top_p=None, min_p=None, slack=0.0):
