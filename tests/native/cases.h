@@ -1,6 +1,7 @@
 // Seeded problems for the native tests: hard rows, mixed settings, and buffers of the exact size.
 #pragma once
 
+#include <atomic>
 #include <cstdio>
 #include <random>
 #include <string>
@@ -180,6 +181,7 @@ class Checks {
     if (holds) return;
     printf("FAILED: %s (type %d, task %d, V = %d) %s\n", what, int(p.type), int(p.task),
            p.vocab.size, detail.c_str());
+    fflush(stdout);
   }
 
   void expect_same(const Results& got, const Results& wanted, const char* what, const Problem& p) {
@@ -196,12 +198,12 @@ class Checks {
   }
 
   int finish() const {
-    printf("%d passed, %d failed\n", passed_, failed_);
+    printf("%d passed, %d failed\n", passed_.load(), failed_.load());
     return failed_ != 0;
   }
 
  private:
-  int passed_ = 0, failed_ = 0;
+  std::atomic<int> passed_{0}, failed_{0};
 };
 
 }  // namespace jax_sample::test

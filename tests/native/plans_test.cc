@@ -3,6 +3,7 @@
 // oracle.
 //
 //   plans_test [--small]     --small is quick enough for compute-sanitizer
+#include <future>
 #include <string_view>
 
 #include "cases.h"
@@ -152,6 +153,17 @@ void test_greedy_path(Checks& checks, Job& job) {
   test_agreement(checks, job, {{}});
 }
 
+// With no list of the first tokens, a draw and its log-probability can do without top-p's exact
+// cut.
+void test_without_exact_cut(Checks& checks, Job& job,
+                            const std::vector<cuda::LaunchOverrides>& shapes) {
+  const Problem whole = job.problem;
+  job.problem.top_tokens = {}, job.problem.top_logprobs = {}, job.problem.top_k = {};
+  job.problem.kind = LogprobKind::kFiltered;
+  test_agreement(checks, job, shapes);
+  job.problem = whole;
+}
+
 // Rows with no filter are drawn in their first pass.
 void test_no_filter(Checks& checks, Job& job, const std::vector<cuda::LaunchOverrides>& shapes) {
   job.problem.top_k = {};
@@ -237,12 +249,12 @@ int main(int argc, char** argv) {
     shapes.insert(shapes.end(), {{256, 8}, {512, 1}, {512, 2}, {512, 8}});
   }
   Checks checks;
-  uint32_t seed = 0;
-  const auto test = [&](LogitType type, Task task, Model model = {}) {
+  const auto test = [&](LogitType type, Task task, Model model, uint32_t seed) {
     for (const int32_t vocab : vocabs) {
       fprintf(stderr, ".");
       Job job(type, task, small ? kStyles : vocab > 10000 ? 60 : 400, vocab, ++seed, model);
       test_agreement(checks, job, shapes);
+      if (task == Task::kLogprobs && vocab > 100) test_without_exact_cut(checks, job, shapes);
       if (task != Task::kRandomSample && vocab > 100) test_no_filter(checks, job, shapes);
       if (vocab < 100 || !small) test_greedy_path(checks, job);
       if (task == Task::kRandomSample) continue;
@@ -252,8 +264,15 @@ int main(int argc, char** argv) {
       }
     }
   };
-  for_each_kernel(test);
-  for_each_further_kernel(test);
+  // Making up the logits takes longer than the kernels do, so each kernel has a thread.
+  std::vector<std::future<void>> running;
+  const auto start = [&](LogitType type, Task task, Model model = {}) {
+    running.push_back(std::async(small ? std::launch::deferred : std::launch::async, test, type,
+                                 task, model, 100 * running.size()));
+  };
+  for_each_kernel(start);
+  for_each_further_kernel(start);
+  for (auto& thread : running) thread.get();
   if (!small) test_soft_cap(checks);
   test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);
   test_refusals(checks);

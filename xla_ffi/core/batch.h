@@ -36,7 +36,6 @@ struct Batch {
 
   // The first row that has this place in such an array.
   JAX_SAMPLE_INLINE uint32_t first_row_at(uint32_t place, AxisSet axes) const {
-    if (__builtin_expect(is_flat(axes), true)) return place;
     uint32_t row = 0, stride = 1;
     for (int axis = 0; axes; stride *= sizes[axis++], axes >>= 1) {
       if (axes & 1) row += place % sizes[axis] * stride, place /= sizes[axis];

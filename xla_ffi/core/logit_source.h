@@ -61,6 +61,18 @@ struct LogitSource {
     const Value value = load(data + token);
     return mask.allows(token) ? value : -kInfinity;
   }
+
+  // The same for a run of tokens, whose loads overlap. Those whose bit in `marks` is clear are
+  // -inf.
+  template <int kCount>
+  JAX_SAMPLE_INLINE void read(uint32_t first, uint32_t marks, Value (&logits)[kCount]) const {
+    const Stored* run = data + first;
+    for (int at = 0; at < kCount; ++at) logits[at] = marks >> at & 1 ? load(run + at) : -kInfinity;
+    if (!mask.present()) return;
+    for (int at = 0; at < kCount; ++at) {
+      if (!mask.allows(first + at)) logits[at] = -kInfinity;
+    }
+  }
 };
 
 }  // namespace jax_sample

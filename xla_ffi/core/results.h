@@ -109,7 +109,7 @@ class ResultWriter {
   }
 
   JAX_SAMPLE_INLINE void write_cut(float maximum, SortKey cut) const {
-    p_.row_max.set(number_, maximum);
+    p_.row_max.set(number_, maximum + 0.0f);  // The sum turns -0, which some routes keep, into 0.
     p_.cut_logit.set(number_, Order<float>::value(cut));
     p_.cut_index.set(number_, Order<float>::index(cut));
     if (kScores && Row::kSelects && p_.stored_cut) {

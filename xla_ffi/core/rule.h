@@ -20,17 +20,17 @@ class Rule {
   using Value = typename Row::Value;
   using SortKey = SortKeyOf<Value>;
 
+  // `kTokenOnly` is for a caller that knows the token to be the only result.
+  template <bool kTokenOnly = false>
   static JAX_SAMPLE_INLINE void apply(const Problem& problem, uint32_t number, Row& row,
                                       const Settings& settings) {
     const Value maximum = row.maximum();
-    if (is_valid(settings, maximum)) {
-      const int32_t token = Rule(problem, number, row, settings, maximum).solve();
-      if (row.lane() == 0) problem.token.set(number, token);
-      if constexpr (kManyResults)
-        ResultWriter<kTask, Row>(problem, number, row).write(settings, token);
-    } else {
-      if (row.lane() == 0) problem.token.set(number, -1);
-      if constexpr (kManyResults) ResultWriter<kTask, Row>(problem, number, row).write_invalid();
+    const bool valid = is_valid(settings, maximum);
+    const int32_t token = valid ? Rule(problem, number, row, settings, maximum).solve() : -1;
+    if (row.lane() == 0) problem.token.set(number, token);
+    if constexpr (kManyResults && !kTokenOnly) {
+      ResultWriter<kTask, Row> writer(problem, number, row);
+      valid ? writer.write(settings, token) : writer.write_invalid();
     }
   }
 
@@ -63,12 +63,19 @@ class Rule {
                                                   : filter().temperature;
   }
 
-  // Whether top-p's cut must be exact. A Gumbel draw by itself can do with less.
+  // Whether some result needs the weight or the number of the kept tokens.
+  JAX_SAMPLE_INLINE bool needs_sums() const {
+    return kManyResults && lacks_sum(problem_, settings_, Prefix<Value>{});
+  }
+
+  // Whether some result needs to know of any given token whether it is kept. A Gumbel draw and the
+  // log-probability of its token do not.
   JAX_SAMPLE_INLINE bool needs_cut() const {
     const Problem& p = problem_;
-    if (kTask == Task::kCdfOrScore && (p.key || p.stored_cut)) return true;
-    return kManyResults &&
-           (p.num_kept || p.cut_logit || p.cut_index || wants_kept_weight(p, settings_));
+    if (!kManyResults) return false;
+    if (p.cut_logit || p.cut_index) return true;
+    if (!kGumbel) return p.key || p.stored_cut || needs_sums();
+    return (p.top_logprobs || p.given_token) && wants_kept_weight(p, settings_);
   }
 
   JAX_SAMPLE_INLINE void keep(Prefix<Value> kept) {
@@ -152,11 +159,13 @@ class Rule {
     Prefix<Value> kept = {top_k_cut};
     SortKey sure = 0;
     if (settings_.top_p < 1) {
-      const auto bracket = row.bracket(top_k_cut, settings_.top_p, filter());
-      if (!kGumbel || needs_cut()) {
-        kept = row.prefix_holding(settings_.top_p, top_k_cut, filter(), bracket.window);
+      const auto bracket =
+          row.bracket(top_k_cut, settings_.top_p, filter(), needs_sums() || needs_cut());
+      const bool has_sums = bracket.within.count && sum_temperature() == filter().temperature;
+      if (!kGumbel || needs_cut() || (needs_sums() && !has_sums)) {
+        kept = row.prefix_holding(settings_.top_p, top_k_cut, filter(), bracket);
       } else {
-        kept = {bracket.window.lowest}, sure = bracket.sure;
+        kept = {bracket.window.lowest, bracket.before + bracket.within}, sure = bracket.sure;
       }
     }
     kept = after_min_p(kept);
@@ -169,9 +178,10 @@ class Rule {
         if (state_->kept.cut >= state_->surely_kept) return token;
         const SortKey winner = Order<Value>::sort_key(row.at(token), token);
         if (winner >= state_->surely_kept) return token;
-        state_.write([&](auto& state) { state.kept = {winner + 1}; });
+        state_.write([&](auto& state) { state.kept.cut = winner; });
         const NestedSums weights = row.nested_sums(state_->top_k_cut, winner + 1, filter());
         if (weights.inner.weight < share_of(settings_.top_p, weights.outer)) return token;
+        state_.write([&](auto& state) { ++state.kept.cut; });
       }
     } else {
       return -1;

@@ -12,7 +12,8 @@
 //   first(maximum)          The key of the first token in the order.
 //   bound_for_count(maximum, n)
 //                           A cut that keeps at least n tokens, and preferably few more.
-//   bracket(share, scale)   A window that holds top-p's cut over the whole row.
+//   bracket(share, scale, sums_wanted)
+//                           A Bracket of top-p's cut over the whole row.
 //   gather(window)          Copies the window's tokens to the list, as far as they fit.
 //   sort(count, scale, last_use)
 //                           Sorts the list, and makes its running weights.
@@ -47,6 +48,9 @@ template <class Value>
 struct Bracket {
   Window<Value> window;   // holds the cut
   SortKeyOf<Value> sure;  // tokens with this key or more are kept
+  // The sums over the tokens before the window, and over the kept ones within it. The second is 0
+  // if they are not known.
+  WeightAndCount before = {}, within = {};
 };
 
 // What `gather` found in a window. `extent` is set only if the tokens overflowed the list.
@@ -125,10 +129,12 @@ class StreamedRow {
   }
 
   // Brackets the token at which the running weight of the tokens before `cut` reaches `share`.
-  JAX_SAMPLE_INLINE Bracket<Value> bracket(SortKey cut, float share, const Scale<Value>& scale) {
+  JAX_SAMPLE_INLINE Bracket<Value> bracket(SortKey cut, float share, const Scale<Value>& scale,
+                                           bool sums_wanted) {
     if constexpr (!Order<Value>::kWide) {
       const bool moderate = max_ < kInfinity && is_moderate(scale.temperature);
-      if (cut == scale.finite_cut() && share < 1 && moderate) return passes_.bracket(share, scale);
+      if (cut == scale.finite_cut() && share < 1 && moderate)
+        return passes_.bracket(share, scale, sums_wanted);
     }
     return {{cut, top()}, top()};
   }
@@ -136,16 +142,21 @@ class StreamedRow {
   // The fewest first tokens that hold `share` of the weight that `cut` keeps.
   JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, SortKey cut,
                                                  const Scale<Value>& scale) {
-    return prefix_holding(share, cut, scale, bracket(cut, float(share), scale).window);
+    return prefix_holding(share, cut, scale, bracket(cut, float(share), scale, false));
   }
 
-  // The same, given a window that holds the last of them.
+  // The same, given a bracket of the last of them.
   JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, SortKey cut,
-                                                 const Scale<Value>& scale, Window<Value> window) {
-    const NestedSums kept = nested_sums(cut, window.highest + 1, scale);
-    state_.write([&](auto& state) { state.before_bracket = kept.inner; });
-    const Weight threshold = share_of(share, kept.outer) - kept.inner.weight;
-    const Found found = isolate(window, {scale, false}, threshold);
+                                                 const Scale<Value>& scale,
+                                                 const Bracket<Value>& bracket) {
+    WeightAndCount before = bracket.before;
+    Weight threshold = bracket.within.weight;
+    if (!threshold) {
+      const NestedSums sums = nested_sums(cut, bracket.window.highest + 1, scale);
+      before = sums.inner, threshold = share_of(share, sums.outer) - sums.inner.weight;
+    }
+    state_.write([&](auto& state) { state.before_bracket = before; });
+    const Found found = isolate(bracket.window, {scale, false}, threshold);
     const Prefix<Value> listed =
         passes_.sorted(found.count, scale.temperature).prefix_reaching(threshold - found.before);
     const WeightAndCount sum = state_->before_bracket + listed.sum;

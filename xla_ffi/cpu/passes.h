@@ -130,7 +130,7 @@ class Passes : public OneThread {
   }
 
   // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
-  Bracket<float> bracket(float share, const Scale<float>& scale) const {
+  Bracket<float> bracket(float share, const Scale<float>& scale, bool /*sums_wanted*/) const {
     const float least = (0.99f * (1 - share) - 1e-7f) / logits_.size - 1 / scale.unit;
     const SortKey top = Order<float>::at_most(scale.maximum);
     return {{least > 0 ? scale.cut_at(accurate_log(least)) : scale.finite_cut(), top}, top};

@@ -26,12 +26,8 @@ bool tiled_draw_accepts(const Problem& p) {
                                        !(p.min_p && describes_kept_tokens(p)));
   // Each draw has its own partials, so those of many draws from one row could dwarf the logits.
   const bool one_draw_a_row = p.logits.axes == p.batch.all_axes;
-  // These kernels can be over in a microsecond, and spend none of it on finding a row's operands.
-  bool flat = p.batch.is_flat(p.noise_axes);
-  for_each_operand(
-      p, [&](const char*, const auto& operand, int32_t) { flat &= p.batch.is_flat(operand.axes); });
-  // The rows are a grid's second dimension.
-  return known && simple && one_draw_a_row && flat && p.batch.rows <= 65535;
+  // These kernels have no code for other layouts, and the rows are their grid's second dimension.
+  return known && simple && one_draw_a_row && is_flat(p) && p.batch.rows <= 65535;
 }
 
 bool tiled_softmax_accepts(const Problem& p) {
@@ -55,6 +51,13 @@ Route fastest_route(const Problem& p) {
 }
 
 }  // namespace
+
+bool is_flat(const Problem& p) {
+  bool flat = p.batch.is_flat(p.noise_axes);
+  for_each_operand(
+      p, [&](const char*, const auto& operand, int32_t) { flat &= p.batch.is_flat(operand.axes); });
+  return flat;
+}
 
 Workspaces tiled_workspaces(const Problem& p) {
   const size_t bytes = tile_workspace_size(p.batch.rows_in(p.logits.axes), p.vocab.size);

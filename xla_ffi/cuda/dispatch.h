@@ -21,6 +21,9 @@ struct LaunchOverrides {
   bool before_hopper() const { return cluster_blocks == 1; }
 };
 
+// Whether each operand is either shared by all rows or given for each; see Batch::place.
+bool is_flat(const Problem& problem);
+
 // The workspaces, with sizes and no data, that a tiled route needs for this problem.
 Workspaces tiled_workspaces(const Problem& problem);
 

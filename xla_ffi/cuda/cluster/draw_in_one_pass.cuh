@@ -71,7 +71,7 @@ JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Sou
   const Marked first_marked = {reader.present(first) & unpruned, reader.first_token(first)};
   for_each_marked<ApproxArgmax::kRun>(
       reader, first_marked, next, [&](auto run, uint32_t first, uint32_t marks) {
-        argmax.try_run<run.value>(reader, first, marks,
+        argmax.try_run<run.value>(reader.source(), first, marks,
                                   [&](float logit, uint32_t) { return logit * rate; });
       });
 

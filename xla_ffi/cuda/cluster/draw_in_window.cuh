@@ -20,7 +20,7 @@ JAX_SAMPLE_INLINE ApproxBest best_in(const Reader<Source>& reader, const Window<
     return inside ? draw.scale.log2_weight(logit) : -kInfinity;
   };
   for_each_near<ApproxArgmax::kRun>(reader, window, [&](auto run, uint32_t first, uint32_t marks) {
-    argmax.try_run<run.value>(reader, first, marks, log2_weight);
+    argmax.try_run<run.value>(reader.source(), first, marks, log2_weight);
   });
   return argmax.best();
 }

@@ -6,7 +6,9 @@
 #include "cuda/cluster/bounds.cuh"
 #include "cuda/cluster/draw_in_one_pass.cuh"
 #include "cuda/cluster/draw_in_window.cuh"
+#include "cuda/cluster/list_sort.cuh"
 #include "cuda/cluster/row_state.cuh"
+#include "cuda/cluster/value_histogram.cuh"
 #include "cuda/cluster/weight_sums.cuh"
 #include "cuda/common/cdf.cuh"
 #include "cuda/common/tile.cuh"
@@ -65,7 +67,18 @@ class Passes {
     return Order<Value>::at_least(bound_from_maxima(block_, cluster_, thread_max_, maximum, count));
   }
 
-  JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale) {
+  JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale,
+                                           bool sums_wanted) {
+    if constexpr (std::is_same_v<Source, LogitSource<BFloat16>>) {
+      const auto weigh_row = [&] {
+        return cluster_.reduce<Sum>(
+            sum_whole_row(reader_.for_a_pass(), Order<float>::kNothing, scale).outer);
+      };
+      Bracket<float> exact;
+      if (sums_wanted && bracket_from_values(block_, cluster_, reader_.for_a_pass(), share, scale,
+                                             weigh_row, exact))
+        return exact;
+    }
     return bracket_from_counts(block_, cluster_, reader_.for_a_pass(), share, scale);
   }
 
@@ -88,22 +101,8 @@ class Passes {
     return {total, {cluster_.reduce<Min>(extent.lowest), cluster_.reduce<Max>(extent.highest)}};
   }
 
-  // Sorts by counting the tokens ahead of each. Each token gets as many lanes as the block can
-  // spare.
   JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
-    const int helper_bits = min(bin_bits() - (32 - __clz(count - 1)), 5);
-    const uint32_t helpers = 1 << helper_bits, item = thread_number() >> helper_bits;
-    const SortKey key = item < count ? unsorted()[item] : 0;
-    uint32_t ahead = 0;
-    if (item < count) {
-#pragma unroll 4
-      for (uint32_t other = thread_number() & (helpers - 1); other < count; other += helpers) {
-        ahead += unsorted()[other] > key;
-      }
-    }
-    for (uint32_t step = 1; step < helpers; step *= 2)
-      ahead += __shfl_xor_sync(kAllLanes, ahead, step);
-    if (item < count && (thread_number() & (helpers - 1)) == 0) list()[ahead] = key;
+    sort_list(unsorted(), count, list());
     __syncthreads();
 
     // Ending the idle warps frees the SM for other rows. A row with several blocks means that the

@@ -80,20 +80,6 @@ class Reader {
   // See packet_threshold.
   JAX_SAMPLE_INLINE auto threshold(Value least) const { return packet_threshold(logits_, least); }
 
-  // A run of tokens, with -inf for those whose bit in `marks` is clear.
-  template <int kCount>
-  JAX_SAMPLE_INLINE void read(uint32_t first, uint32_t marks, Value (&logits)[kCount]) const {
-    const Logit* run = logits_.data + first;
-#pragma unroll
-    for (int at = 0; at < kCount; ++at)
-      logits[at] = marks >> at & 1 ? logits_.load(run + at) : -kInfinity;
-    if (!logits_.mask.present()) return;
-#pragma unroll
-    for (int at = 0; at < kCount; ++at) {
-      if (!logits_.mask.allows(first + at)) logits[at] = -kInfinity;
-    }
-  }
-
   // A load is kPacketsPerLoad packets of one thread, `lanes_` apart, and is named by the first.
   JAX_SAMPLE_INLINE uint32_t first_packet(uint32_t load) const { return load * stride() + lane_; }
 

@@ -66,13 +66,14 @@ JAX_SAMPLE_INLINE ApproxBest warp_reduce<Max, ApproxBest>(ApproxBest own) {
 // The two things that a draw's first pass reduces, so that they take one barrier.
 struct alignas(16) BestAndMax {
   ApproxBest best;
-  uint32_t max_bits;  // from Order::bits_or_nan
+  uint32_t max_bits;  // `ordered`, and shifted so that they order as unsigned
 
+  // A NaN must be max_or_nan's.
   static JAX_SAMPLE_INLINE BestAndMax of(ApproxBest best, float maximum) {
-    return {best, Order<float>::bits_or_nan(maximum)};
+    return {best, ordered(__float_as_int(maximum)) ^ 1u << 31};
   }
 
-  JAX_SAMPLE_INLINE float maximum() const { return Order<float>::value_of_bits(max_bits); }
+  JAX_SAMPLE_INLINE float maximum() const { return __int_as_float(ordered(max_bits ^ 1u << 31)); }
 };
 
 template <>
@@ -107,8 +108,8 @@ class ApproxArgmax {
   }
 
   // Hashes a run of tokens, and considers the marked ones if any has the noise required.
-  template <int kTokens, class Reader, class Log2Weight>
-  JAX_SAMPLE_INLINE void try_run(const Reader& reader, uint32_t first, uint32_t marks,
+  template <int kTokens, class Source, class Log2Weight>
+  JAX_SAMPLE_INLINE void try_run(const Source& row, uint32_t first, uint32_t marks,
                                  Log2Weight log2_weight) {
     uint32_t bits[kTokens];
     bool may_win = false;
@@ -119,7 +120,7 @@ class ApproxArgmax {
     }
     if (!may_win) return;
     float logits[kTokens];
-    reader.read(first, marks, logits);
+    row.read(first, marks, logits);
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
       consider(log2_weight(logits[at], first + at), first + at, bits[at]);

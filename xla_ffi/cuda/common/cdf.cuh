@@ -26,19 +26,24 @@ JAX_SAMPLE_INLINE bool passes_here(Weight target, Weight mine, RunningSum<Weight
   return running.through_mine - mine <= target && target < running.through_mine;
 }
 
-// The token at `share` of the weight that a tile's kept tokens have.
+// The bin in which the running weight passes a target.
+struct CdfBin {
+  Weight weight, target;  // the bin's weight, and what is left of the target within it
+  uint32_t number;
+};
+
 template <class Source>
 JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, const Cdf& cdf,
-                                             uint32_t tile, double share) {
+                                             uint32_t tile, const CdfBin& bin) {
   // Each thread has the same number of consecutive tokens, from 1 to 8.
   constexpr int kMostTokens = kTileTokens / kLeastBlockThreads;
   const uint32_t count = kTileTokens >> (31 - __clz(block.lanes()));
   const uint32_t first = tile * kTileTokens + block.lane() * count;
   float logits[kMostTokens];
-#pragma unroll
-  for (int at = 0; at < kMostTokens; ++at) {
-    logits[at] = at < count && row.has(first + at) ? row.at(first + at) : -kInfinity;
-  }
+  row.read(first, (1u << min(count, max<uint32_t>(row.size, first) - first)) - 1, logits);
+  // A tile's float32 sum is not quite the sum of its tokens' weights. Carrying the target over as a
+  // share spreads the difference over all of them, where clamping would give it all to the last.
+  const double share = double(bin.target) / double(bin.weight);
   Weight weights[kMostTokens], mine = 0;
 #pragma unroll
   for (int at = 0; at < kMostTokens; ++at) mine += weights[at] = cdf.weight(logits[at], first + at);
@@ -58,10 +63,7 @@ template <class Source, class Weigh>
 JAX_SAMPLE_INLINE int32_t invert_cdf(Block& block, const Source& row, const Cdf& cdf, uint64_t u,
                                      Weigh weigh) {
   TileBins bins = {0, indexed_tiles(row.size)};
-  struct Found {
-    Weight weight, target;  // the bin's weight, and what is left of the target within it
-    uint32_t bin;
-  } found;
+  CdfBin found;
   // One round is enough unless the row has more tiles than the block has threads.
   for (bool first_round = true; first_round || bins.end - bins.first > 1; first_round = false) {
     bins.shift =
@@ -70,13 +72,10 @@ JAX_SAMPLE_INLINE int32_t invert_cdf(Block& block, const Source& row, const Cdf&
     const RunningSum<Weight> running = block.running_sum(mine);
     const Weight target = first_round ? __umul64hi(u, running.total) : found.target;
     found = block.broadcast(passes_here(target, mine, running),
-                            Found{mine, target - (running.through_mine - mine), block.lane()});
-    bins = bins.bin(found.bin);
+                            CdfBin{mine, target - (running.through_mine - mine), block.lane()});
+    bins = bins.bin(found.number);
   }
-  // A tile's float32 sum is not quite the sum of its tokens' weights. Carrying the target over as a
-  // share spreads the difference over all of them, where clamping would give it all to the last.
-  return invert_cdf_in_tile(block, row, cdf, bins.first,
-                            double(found.target) / double(found.weight));
+  return invert_cdf_in_tile(block, row, cdf, bins.first, found);
 }
 
 }  // namespace jax_sample::cuda

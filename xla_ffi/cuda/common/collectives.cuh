@@ -10,15 +10,6 @@ namespace jax_sample::cuda {
 constexpr uint32_t kWarp = 32, kAllLanes = ~0u;
 constexpr uint32_t kLeastBlockThreads = 128, kMaxBlockThreads = 1024;
 
-// How many threads an SM holds, for launch bounds. Only the data-centre cards hold 2,048.
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-constexpr uint32_t kSmThreads = 2048;
-#elif __CUDA_ARCH__ > 800
-constexpr uint32_t kSmThreads = 1536;
-#else
-constexpr uint32_t kSmThreads = 1024;
-#endif
-
 // A number of tokens that a thread works on together.
 template <int kTokens>
 using Run = std::integral_constant<int, kTokens>;
@@ -135,7 +126,8 @@ struct ReduceStorage {
 // The block's size is a launch-time choice, which rules out CUB's block primitives.
 class Block {
  public:
-  JAX_SAMPLE_INLINE explicit Block(ReduceStorage& storage) : storage_(storage) {}
+  JAX_SAMPLE_INLINE explicit Block(ReduceStorage& storage, uint32_t threads = blockDim.x)
+      : storage_(storage), threads_(threads) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return thread_number(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return threads_; }
@@ -155,6 +147,13 @@ class Block {
     return warp_reduce<Op>(exchange(warp_reduce<Op>(value), Op::template identity<T>()));
   }
 
+  // The same, for a kernel that then ends. The other warps skip the last step, and get nothing.
+  template <class Op, class T>
+  JAX_SAMPLE_INLINE T reduce_in_first_warp(T value) {
+    value = exchange(warp_reduce<Op>(value), Op::template identity<T>());
+    return threadIdx.x < kWarp ? warp_reduce<Op>(value) : T{};
+  }
+
   // Gives all threads the value of the one thread that `sends`.
   template <class T>
   JAX_SAMPLE_INLINE T broadcast(bool sends, T value) {
@@ -164,10 +163,9 @@ class Block {
     return *place;
   }
 
-  // This is NaN if any thread's value is.
-  template <class Value>
-  JAX_SAMPLE_INLINE Value max(Value value) {
-    return Order<Value>::value_of_bits(reduce<Max>(Order<Value>::bits_or_nan(value)));
+  // As warp_max, for the whole block.
+  JAX_SAMPLE_INLINE float max(float value) {
+    return warp_max(exchange(warp_max(value), -kInfinity));
   }
 
   template <class T>
@@ -195,7 +193,7 @@ class Block {
   }
 
   ReduceStorage& storage_;
-  uint32_t threads_ = blockDim.x;
+  uint32_t threads_;
   // Bit 0 says which bank is the block's next. The higher bits count the cluster's exchanges. They
   // belong in Cluster, but a second counter there was spilled to local memory.
   uint32_t turns_ = 0;

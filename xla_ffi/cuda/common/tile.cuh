@@ -9,23 +9,21 @@
 
 namespace jax_sample::cuda {
 
-constexpr int32_t kTileThreads = 256;
-
 template <class Source>
 JAX_SAMPLE_INLINE bool has_all(const Source& row, int32_t first, int32_t count) {
   return row.has(first) && row.has(first + count - 1);
 }
 
-// A thread's share of a tile that a block of kTileThreads has loaded.
-template <class Source>
+// A thread's share of a tile that a block has loaded.
+template <class Source, int kThreads>
 struct BlockTile {
-  static constexpr int kTokens = kTileTokens / kTileThreads;
+  static constexpr int kTokens = kTileTokens / kThreads;
 
   JAX_SAMPLE_INLINE BlockTile(const Source& row, int32_t start) : first(start + threadIdx.x) {
     const auto* const own = opaque(row.data + first);
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
-      logits[at] = row.has(token(at)) ? row.load(own + at * kTileThreads) : -kInfinity;
+      logits[at] = row.has(token(at)) ? row.load(own + at * kThreads) : -kInfinity;
     }
     if (!row.mask.present()) return;
 #pragma unroll
@@ -34,7 +32,7 @@ struct BlockTile {
     }
   }
 
-  JAX_SAMPLE_INLINE uint32_t token(int at) const { return first + at * kTileThreads; }
+  JAX_SAMPLE_INLINE uint32_t token(int at) const { return first + at * kThreads; }
 
   int32_t first;
   float logits[kTokens];

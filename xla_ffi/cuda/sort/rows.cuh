@@ -25,6 +25,12 @@ struct AnyLogits {
     return problem.soft_cap.cap ? problem.soft_cap(logit) : logit;
   }
 
+  template <int kCount>
+  JAX_SAMPLE_INLINE void read(uint32_t first, uint32_t marks, Value (&logits)[kCount]) const {
+    for (int run = 0; run < kCount; ++run)
+      logits[run] = marks >> run & 1 ? at(first + run) : -kInfinity;
+  }
+
   template <class Stored>
   JAX_SAMPLE_INLINE Value stored(uint32_t token) const {
     return problem.logits_of<LogitSource<Stored>>(row).at(token);

@@ -9,22 +9,24 @@
 namespace jax_sample::cuda {
 
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kDrawThreads)
     block_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
   let_reduction_start();
-  Block block(storage);
+  Block block(storage, kDrawThreads);
   const uint32_t number = blockIdx.y;
   const Settings settings = problem.settings_of</*kFlat=*/true>(number);
   const Source row = problem.logits_of<Source, /*kFlat=*/true>(number);
-  BlockTile<Source> tile(row, tile_origin<kTask>(row) + blockIdx.x * kTileTokens);
+  BlockTile<Source, kDrawThreads> tile(row, tile_origin<kTask>(row) + blockIdx.x * kTileTokens);
   const DrawParams params(problem, number, settings);
 
   float maximum = -kInfinity;
 #pragma unroll
   for (const float logit : tile.logits) maximum = max_or_nan(maximum, logit);
-  ApproxBest best = {};
-  if (!params.greedy) {
+  DrawPartial partial = {};
+  if (params.greedy) {
+    partial.maximum = block.max(maximum);
+  } else {
     if (params.filtered) {
       const float least = params.least_kept(block.max(maximum));
 #pragma unroll
@@ -36,14 +38,13 @@ __global__ void __launch_bounds__(kTileThreads)
     for (int at = 0; at < tile.kTokens; ++at) {
       argmax.consider(tile.logits[at] * params.rate, tile.token(at), noise.bits(tile.token(at)));
     }
-    best = argmax.best();
+    const BestAndMax all = block.reduce_in_first_warp<Max>(BestAndMax::of(argmax.best(), maximum));
+    if (threadIdx.x == 0) partial = params.partial(row, all.best, all.maximum());
   }
-  const BestAndMax all = block.reduce<Max>(BestAndMax::of(best, maximum));
-  if (threadIdx.x == 0)
-    grid.row_of(grid.draws, number)[blockIdx.x] = params.partial(row, all.best, all.maximum());
+  if (threadIdx.x == 0) grid.row_of(grid.draws, number)[blockIdx.x] = partial;
   if (kTask == Task::kLogprobs && threadIdx.x / kWarp == 1) {
-    write_softmax(grid, problem, number, blockIdx.x, WarpTile<Source>::by_index(row, blockIdx.x),
-                  all.maximum(), params);
+    const auto whole = WarpTile<Source>::by_index(row, blockIdx.x);
+    write_softmax(grid, problem, number, blockIdx.x, whole, whole.maximum(), params);
   }
 }
 

@@ -6,6 +6,9 @@
 
 namespace jax_sample::cuda {
 
+// The size of a block that draws from one tile, or from one row's partials.
+constexpr uint32_t kDrawThreads = 256;
+
 // A tile does not know its row's maximum. That would only shift all scores alike, so an estimate
 // here is `logit * rate` plus the noise, both divided by log(2).
 struct alignas(16) DrawParams {
@@ -17,7 +20,8 @@ struct alignas(16) DrawParams {
         min_p_temperature(filter_temperature(p, s)),
         least_z(min_p_least_z(s)),
         softmax_temperature(logprob_temperature(p, s)),
-        greedy(is_greedy(s)),
+        // This route takes top-k and top-p only if all rows are greedy, so it need not read them.
+        greedy(p.all_greedy || is_greedy({s.temperature})),
         filtered(!is_zero(s.min_p)) {}
 
   JAX_SAMPLE_INLINE Noise noise() const { return stream.as_low(); }

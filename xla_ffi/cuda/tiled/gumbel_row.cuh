@@ -9,8 +9,8 @@
 namespace jax_sample::cuda {
 
 template <class Source, Task kTask>
-class GumbelRow : public TiledRow<Source> {
-  using Base = TiledRow<Source>;
+class GumbelRow : public TiledRow<Source, kDrawThreads> {
+  using Base = TiledRow<Source, kDrawThreads>;
   using Base::block_, Base::maximum_, Base::row_, Base::tiles_;
 
  public:
@@ -20,13 +20,19 @@ class GumbelRow : public TiledRow<Source> {
       : Base(problem.logits_of<Source, /*kFlat=*/true>(number), grid, number, storage),
         partials_(grid.row_of(grid.draws, number)) {
     const DrawParams params(problem, number, settings);
+    noise_ = params.noise();
     wait_for_partials();
     float least = -FLT_MAX, maximum = -kInfinity;
-    if (params.filtered) {
+    if (params.filtered || params.greedy) {
       Base::for_each(partials_, [&](const DrawPartial& partial, uint32_t) {
-        maximum = fmaxf(maximum, partial.maximum);
+        maximum = max_or_nan(maximum, partial.maximum);
       });
-      least = params.least_kept(block_.max(maximum));
+      maximum_ = block_.max(maximum);
+      if (params.greedy) {
+        winner_ = kTask == Task::kSample ? Order<float>::index(first()) : -1;
+        return;
+      }
+      least = params.least_kept(maximum_);
     }
     ApproxBest best = {};
     Base::for_each(partials_, [&](DrawPartial partial, uint32_t) {
@@ -39,8 +45,7 @@ class GumbelRow : public TiledRow<Source> {
     maximum_ = all.maximum();
     estimates_hold_ = is_moderate(settings.temperature) &&
                       fabsf(maximum_ * params.rate) < ApproxBest::kLargestEstimate;
-    winner_ =
-        !params.greedy && estimates_hold_ && all.best.is_certain() ? int32_t(all.best.token) : -1;
+    winner_ = estimates_hold_ && all.best.is_certain() ? int32_t(all.best.token) : -1;
   }
 
   // The token drawn, or -1 if the partials leave that open.
@@ -52,8 +57,10 @@ class GumbelRow : public TiledRow<Source> {
 
   // Where the estimates could not tell, this draws again with exact scores. It reads only the tiles
   // whose best token is not clearly behind one that is kept.
-  JAX_SAMPLE_INLINE int32_t draw(SortKeyOf<float> cut, const Draw& draw) {
+  JAX_SAMPLE_INLINE int32_t draw(SortKeyOf<float> cut, const Draw& general) {
     if (winner_ >= 0) return winner_;
+    // Ours is the same noise, but the compiler knows it to be "low" and leaves out half the code.
+    const Draw draw = {general.scale, noise_};
     uint32_t kept_level = 0;
     Base::for_each(partials_, [&](const DrawPartial& partial, uint32_t) {
       if (estimates_hold_ && partial.best_logit >= Order<float>::value(cut)) {
@@ -81,13 +88,13 @@ class GumbelRow : public TiledRow<Source> {
 
  private:
   const DrawPartial* const partials_;
-  bool estimates_hold_;
+  Noise noise_;
+  bool estimates_hold_ = false;
   int32_t winner_;
 };
 
-// With SMs full of blocks, a thousand rows take one wave. Only the rare exact draw spills for that.
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kTileThreads, kSmThreads / kTileThreads)
+__global__ void __launch_bounds__(kDrawThreads)
     reduce_draws(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
   const uint32_t number = blockIdx.x;

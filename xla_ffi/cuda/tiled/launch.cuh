@@ -10,10 +10,12 @@ namespace jax_sample::cuda {
 
 // A kernel that makes the partials, and one that reduces them with a block for each row.
 struct TiledLaunch {
-  TiledLaunch(const Problem& problem, const Workspaces& workspaces, const void* reduction)
-      : problem(problem), reduction(reduction) {
+  TiledLaunch(const Problem& problem, const Workspaces& workspaces, const void* reduction,
+              uint32_t reduction_threads)
+      : problem(problem), reduction(reduction), reduction_threads(reduction_threads) {
     grid.draws = static_cast<DrawPartial*>(workspaces.main.data);
     grid.softmaxes = static_cast<SoftmaxPartial*>(workspaces.softmax.data);
+    grid.flat = is_flat(problem);
     grid.rows = problem.batch.rows_in(problem.logits.axes);
     grid.tiles = tiles_in_row(problem.vocab.size);
   }
@@ -21,13 +23,14 @@ struct TiledLaunch {
   Status run(const void* partials, const Launch& shape, LaunchOverrides overrides,
              const Launcher& launcher) const {
     JAX_SAMPLE_TRY(launcher.launch("launching the partials", partials, shape, grid, problem));
-    Launch reduce = {problem.batch.rows, 1, kTileThreads};
+    Launch reduce = {problem.batch.rows, 1, reduction_threads};
     reduce.early = device.has_hopper_code && !overrides.before_hopper();
     return launcher.launch("launching the reduction", reduction, reduce, grid, problem);
   }
 
   const Problem& problem;
   const void* reduction;
+  uint32_t reduction_threads;
   TileGrid grid = {};
   Device device;
 };

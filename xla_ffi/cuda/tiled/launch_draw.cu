@@ -22,7 +22,7 @@ uint32_t choose_block_tiles(const Problem& p, int64_t sms) {
 template <class Source, Task kTask>
 Status launch_draw(const Problem& problem, const Workspaces& workspaces, LaunchOverrides overrides,
                    const Launcher& launcher) {
-  TiledLaunch launch(problem, workspaces, address_of(reduce_draws<Source, kTask>));
+  TiledLaunch launch(problem, workspaces, address_of(reduce_draws<Source, kTask>), kDrawThreads);
   JAX_SAMPLE_TRY(query_device(launch.reduction, launch.device));
   TileGrid& grid = launch.grid;
   grid.block_tiles = overrides.block_tiles ? overrides.block_tiles
@@ -30,7 +30,7 @@ Status launch_draw(const Problem& problem, const Workspaces& workspaces, LaunchO
   const bool by_blocks = grid.block_tiles == 1;
   // A row's blocks start together, which suits the memory better than a block of each row.
   const Launch shape = {(grid.tiles - 1) / grid.block_tiles + 1, grid.rows,
-                        by_blocks ? kTileThreads : kWarpsPerBlock * kWarp};
+                        by_blocks ? kDrawThreads : kWarpsPerBlock * kWarp};
   return launch.run(
       address_of(by_blocks ? block_partials<Source, kTask> : warp_partials<Source, kTask>), shape,
       overrides, launcher);

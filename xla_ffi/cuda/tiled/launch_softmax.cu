@@ -14,7 +14,9 @@ Status launch_tiled_softmax(const Problem& problem, const Workspaces& workspaces
   }
   return with_tiled_source(problem, [&](auto source) {
     using Source = decltype(source);
-    TiledLaunch launch(problem, workspaces, address_of(reduce_softmaxes<Source>));
+    const auto reduction =
+        workspaces.softmax.bytes ? reduce_softmaxes<Source, false> : reduce_softmaxes<Source, true>;
+    TiledLaunch launch(problem, workspaces, address_of(reduction), kSoftmaxRowThreads);
     JAX_SAMPLE_TRY(query_device(launch.reduction, launch.device));
     const uint32_t blocks = (launch.grid.rows * launch.grid.tiles - 1) / kSoftmaxWarps + 1;
     return launch.run(address_of(softmax_partials<Source>), {blocks, 1, kSoftmaxWarps * kWarp},

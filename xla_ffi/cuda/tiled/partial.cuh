@@ -24,6 +24,14 @@ struct TileGrid {
   SoftmaxPartial* softmaxes;  // for the other results, at their temperature; null if there are none
   uint32_t rows, tiles;       // the logits' rows, and the tiles in each
   uint32_t block_tiles;       // for each block of a Gumbel draw's first kernel
+  bool flat;                  // see is_flat
+
+  // Calls function(kFlat as a type). These kernels can be over in a microsecond, and one branch
+  // here spares them a long jump for each operand that they look up.
+  template <class Function>
+  JAX_SAMPLE_INLINE void with_layout(Function function) const {
+    __builtin_expect(flat, true) ? function(std::true_type{}) : function(std::false_type{});
+  }
 
   template <class Partial>
   JAX_SAMPLE_INLINE Partial* row_of(Partial* partials, uint32_t row) const {

@@ -60,10 +60,15 @@ __global__ void __launch_bounds__(kSoftmaxWarps* kWarp, 8)
   const uint32_t at = blockIdx.x * kSoftmaxWarps + __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const uint32_t logit_row = at / grid.tiles, tile_number = at % grid.tiles;
   if (logit_row >= grid.rows) return;
-  const uint32_t number = problem.batch.first_row_at(logit_row, problem.logits.axes);
-  const Source row = problem.logits_of<Source>(number);
+  uint32_t number;
+  Source row;
   Settings settings;
-  if (problem.temperature) settings.temperature = *problem.row_of(problem.temperature, number, 1);
+  grid.with_layout([&](auto flat) {
+    number = flat.value ? logit_row : problem.batch.first_row_at(logit_row, problem.logits.axes);
+    row = problem.logits_of<Source, flat.value>(number);
+    if (problem.temperature)
+      settings.temperature = *problem.row_of<flat.value>(problem.temperature, number, 1);
+  });
   const auto tile = WarpTile<Source>::by_index(row, tile_number);
   const float maximum = tile.maximum();
 

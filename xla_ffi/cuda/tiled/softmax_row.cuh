@@ -8,19 +8,21 @@
 
 namespace jax_sample::cuda {
 
+// Every warp repeats the steps between the reductions, so a small block wastes the least.
+constexpr uint32_t kSoftmaxRowThreads = kLeastBlockThreads;
+
 template <class Source>
-class SoftmaxRow : public TiledRow<Source> {
-  using Base = TiledRow<Source>;
+class SoftmaxRow : public TiledRow<Source, kSoftmaxRowThreads> {
+  using Base = TiledRow<Source, kSoftmaxRowThreads>;
   using Base::block_, Base::maximum_, Base::row_;
 
  public:
-  // Rows of the batch that have the same logits share their partials.
-  JAX_SAMPLE_INLINE SoftmaxRow(const TileGrid& grid, const Problem& problem, uint32_t number,
-                               ReduceStorage& storage)
-      : Base(problem.logits_of<Source>(number), grid,
-             problem.batch.place(number, problem.logits.axes), storage),
-        partials_(grid.row_of(problem.key ? grid.cdfs : grid.softmaxes,
-                              problem.batch.place(number, problem.logits.axes))) {
+  // `u` is the row's random number, if it draws.
+  JAX_SAMPLE_INLINE SoftmaxRow(const Source& row, const TileGrid& grid, uint32_t logit_row,
+                               uint64_t u, ReduceStorage& storage)
+      : Base(row, grid, logit_row, storage),
+        partials_(grid.row_of(grid.cdfs ? grid.cdfs : grid.softmaxes, logit_row)),
+        u_(u) {
     wait_for_partials();
     float maximum = -kInfinity;
     Base::for_each(partials_, [&](const SoftmaxPartial& partial, uint32_t) {
@@ -31,8 +33,8 @@ class SoftmaxRow : public TiledRow<Source> {
 
   JAX_SAMPLE_INLINE SortKeyOf<float> first() { return Base::first_in(partials_, 0); }
 
-  JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
-    return cuda::invert_cdf(block_, row_, cdf, u, [&](const TileBins& bins) {
+  JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t /*the same as u_*/) {
+    return cuda::invert_cdf(block_, row_, cdf, u_, [&](const TileBins& bins) {
       const TileBins own = bins.bin(threadIdx.x);
       Weight weight = 0;
 #pragma unroll 1
@@ -45,15 +47,27 @@ class SoftmaxRow : public TiledRow<Source> {
 
  private:
   const SoftmaxPartial* const partials_;  // the draw's if there is one
+  const uint64_t u_;
 };
 
-template <class Source>
-__global__ void __launch_bounds__(kTileThreads, kSmThreads / kTileThreads)
+template <class Source, bool kTokenOnly>
+__global__ void __launch_bounds__(kSoftmaxRowThreads, 8)
     reduce_softmaxes(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
-  const Settings settings = problem.settings_of(blockIdx.x);
-  SoftmaxRow<Source> row(grid, problem, blockIdx.x, storage);
-  Rule<Task::kCdfOrScore, SoftmaxRow<Source>>::apply(problem, blockIdx.x, row, settings);
+  const uint32_t number = blockIdx.x;
+  Settings settings;
+  Source logits;
+  uint32_t logit_row;  // Rows of the batch that have the same logits share their partials.
+  uint64_t u;          // This is hashed while the partials are still being made.
+  grid.with_layout([&](auto flat) {
+    settings = problem.settings_of<flat.value>(number);
+    logits = problem.logits_of<Source, flat.value>(number);
+    logit_row = problem.batch.place<flat.value>(number, problem.logits.axes);
+    u = problem.noise_of<flat.value>(number, settings).cdf_uniform();
+  });
+  SoftmaxRow<Source> row(logits, grid, logit_row, u, storage);
+  Rule<Task::kCdfOrScore, SoftmaxRow<Source>>::template apply<kTokenOnly>(problem, number, row,
+                                                                          settings);
 }
 
 }  // namespace jax_sample::cuda

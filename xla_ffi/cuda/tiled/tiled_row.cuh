@@ -8,7 +8,7 @@
 
 namespace jax_sample::cuda {
 
-template <class Source>
+template <class Source, uint32_t kThreads>
 class TiledRow {
  public:
   using Value = float;
@@ -16,7 +16,7 @@ class TiledRow {
   static constexpr bool kSelects = false;
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return threadIdx.x; }
-  JAX_SAMPLE_INLINE uint32_t lanes() const { return kTileThreads; }
+  JAX_SAMPLE_INLINE uint32_t lanes() const { return kThreads; }
   JAX_SAMPLE_INLINE float at(int32_t token) const { return row_.at(token); }
   JAX_SAMPLE_INLINE PlainRowState<float>& state() { return state_; }
   JAX_SAMPLE_INLINE float maximum() const { return maximum_; }
@@ -35,19 +35,19 @@ class TiledRow {
       : row_(row),
         softmaxes_(grid.row_of(grid.softmaxes, partials_row)),
         tiles_(grid.tiles),
-        block_(storage) {}
+        block_(storage, kThreads) {}
 
   template <class Partial, class Visit>
   JAX_SAMPLE_INLINE void for_each(const Partial* partials, Visit visit) const {
 #pragma unroll 1
-    for (uint32_t tile = threadIdx.x; tile < tiles_; tile += kTileThreads) {
+    for (uint32_t tile = threadIdx.x; tile < tiles_; tile += kThreads) {
       visit(Partial(partials[tile]), tile);
     }
   }
 
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_token(int32_t tile_start, Visit visit) const {
-    const BlockTile<Source> tile(row_, tile_start);
+    const BlockTile<Source, kThreads> tile(row_, tile_start);
 #pragma unroll
     for (int at = 0; at < tile.kTokens; ++at) visit(tile.logits[at], tile.token(at));
   }

@@ -159,10 +159,12 @@ class TileDraw {
 // A tile of 16-bit logits leaves the registers for a ninth block on each SM, which hides more of
 // the time that blocks spend on their start. Turing's SMs hold only eight.
 template <class Source, Task kTask>
-constexpr int kBlocksPerSm = kTask == Task::kSample && Source::kPlain &&
-                                     sizeof(typename Source::Stored) == 2 && kSmThreads > 1024
-                                 ? 9
-                                 : 8;
+constexpr int kBlocksPerSm =
+#if __CUDA_ARCH__ >= 800
+    kTask == Task::kSample && Source::kPlain && sizeof(typename Source::Stored) == 2 ? 9 : 8;
+#else
+    8;
+#endif
 
 template <class Source, Task kTask>
 __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kBlocksPerSm<Source, kTask>)
