@@ -1,7 +1,7 @@
 """`jax.export`, and the stored programs, which must run for as long as JAX loads them.
 
-`python tests/test_export.py` stores those that are missing. Never rewrite one.
-test_stored_calls.py goes on checking their custom calls after that.
+`python tests/test_export.py` stores those that are missing. Run it on the oldest jax, and never
+rewrite one. test_stored_calls.py goes on checking their custom calls after that.
 """
 
 import contextlib
@@ -26,7 +26,9 @@ from jax_sample._backends.ffi import modules
 
 STORED = Path(__file__).parent / "exported"
 STORED_TILES = STORED / "jax_sample_fused_v1_tiles"
+TARGETS = [*modules.TARGETS.values(), *modules.TARGETS_V2.values()]
 NEWEST_JAX_SEEN_TO_LOAD_THEM = Version("0.12.2")
+LONG_ROW = 5120  # which takes a workspace on a GPU
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
 BITMASK = np.full(10, -5, np.int32)
 needs_cuda_module = pytest.mark.skipif(modules.cuda is None, reason="no CUDA module")
@@ -56,8 +58,33 @@ def tiled_draws(words, logits, implementation=None):
     return [jax_sample.sample(words, logits, **way, implementation=implementation) for way in ways]
 
 
+def reinforcement_learning(words, logits, implementation=None):
+    """The calls of the second targets, and `score`, with and without a head and a gradient."""
+    by = {"implementation": implementation}
+    capped = jax_sample.Logits(logits, soft_cap=7.5, vocab_size=logits.shape[-1] - 11)
+    rollout = jax_sample.sample_with_logprobs(
+        words, capped, kind="filtered", top_n=3, mode="cdf", top_p=0.9, **by
+    )
+
+    def from_hidden_states(hidden):
+        unstored = jax_sample.Logits(hidden, head=normal(4, logits.shape[-1], scale=0.1))
+        scores = jax_sample.score(unstored, rollout.token, kind="raw", **by)
+        return (scores.logprob + scores.entropy).sum()
+
+    with jax.default_matmul_precision("highest"):
+        gradient = jax.grad(from_hidden_states)(logits[:, :4])
+    return {
+        "token": jax_sample.sample(words, logits, mode="cdf", **by),
+        "rollout": rollout,
+        "filtered": jax_sample.filter_logits(capped, top_k=40, **by),
+        "scores": jax_sample.score(logits, rollout.top_tokens, kind="raw", top_n=2, **by),
+        "capped": jax_sample.score(capped, rollout.token, kind="tempered", temperature=0.8, **by),
+        "gradient": gradient,
+    }
+
+
 def export(function, platforms, rows="rows", vocab=301):
-    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in modules.TARGETS.values()]
+    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in TARGETS]
     shapes = (
         jax.ShapeDtypeStruct((2,), jnp.uint32),
         jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, {vocab}"), jnp.float32),
@@ -96,16 +123,32 @@ def test_a_stored_program_still_runs(native):
         check_every_function(exported, rows)
 
 
+def check_reinforcement_learning(exported, rows, vocab):
+    given = np.uint32([1, 2]), normal(rows, vocab)
+    expected = jax.jit(reinforcement_learning, static_argnums=2)(*given, "xla")
+    jax.tree.map(support.assert_close, *jax.device_get((exported.call(*given), expected)))
+
+
+def test_a_stored_program_of_the_second_targets_still_runs(native):
+    check_reinforcement_learning(load(STORED / modules.TARGETS_V2[native]), 5, LONG_ROW)
+
+
+@needs_cuda_module
+def test_reinforcement_learning_for_three_platforms():
+    exported = export(reinforcement_learning, ("cpu", "cuda", "tpu"))
+    check_reinforcement_learning(jax.export.deserialize(exported.serialize()), 3, 301)
+
+
 def test_a_stored_program_with_tiles_still_runs():
     exported = load(STORED_TILES)
-    assert f"?x{modules.cpu.tile_workspace_size(1, 5120)}xui8" in exported.mlir_module()
+    assert f"?x{modules.cpu.tile_workspace_size(1, LONG_ROW)}xui8" in exported.mlir_module()
     for rows in (1, 300):
-        given = np.uint32([1, 2]), normal(rows, 5120)
+        given = np.uint32([1, 2]), normal(rows, LONG_ROW)
         assert_same(exported.call(*given), tiled_draws(*given, "xla"))
 
 
 def test_every_target_has_a_stored_program():
-    for target in modules.TARGETS.values():
+    for target in TARGETS:
         assert f"@{target}" in load(STORED / target).mlir_module()
 
 
@@ -162,13 +205,14 @@ def test_in_another_process():
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    programs = {
-        STORED / modules.TARGETS[name]: export(
-            functools.partial(every_function, implementation=name), platforms
+    programs = {STORED_TILES: export(tiled_draws, ("cpu", "cuda"), vocab=LONG_ROW)}
+    for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items():
+        first, second = (
+            functools.partial(function, implementation=name)
+            for function in (every_function, reinforcement_learning)
         )
-        for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items()
-    }
-    programs[STORED_TILES] = export(tiled_draws, ("cpu", "cuda"), vocab=5120)
+        programs[STORED / modules.TARGETS[name]] = export(first, platforms)
+        programs[STORED / modules.TARGETS_V2[name]] = export(second, platforms, vocab=LONG_ROW)
     for path, program in programs.items():
         with contextlib.suppress(FileExistsError), path.open("xb") as file:
             file.write(program.serialize())

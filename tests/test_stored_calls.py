@@ -32,6 +32,7 @@ VALUES = {
     "min_p": [0.01],
     "random_val": [0.7],
     "given_token": [113, 2, 33, 71, 12],
+    "scored_tokens": [113, 2, -1, 33, 71, 12, 6000],
 }
 
 
@@ -46,6 +47,9 @@ def replay(call):
         for name, x in call["attributes"].items()
     }
     values = VALUES | ({"temperature": [0]} if attributes["all_greedy"] else {})
+    if "soft_cap" in attributes:
+        # No two tanhs agree on whether logits that nearly tie do so after the cap.
+        values["logits"] = np.round(64 * values["logits"]) / 64
     operands = {
         name: np.resize(np.array(values[name], dtype), shape)
         for name, (dtype, shape) in call["operands"].items()
@@ -54,13 +58,16 @@ def replay(call):
     names = {side: " ".join(call[side]) for side in ("operands", "results")}
     arrays = jax.ffi.ffi_call(call["target"], types)(*operands.values(), **names, **attributes)
     results = dict(zip(call["results"], map(np.array, arrays), strict=True))
-    results.pop("workspace", None)
-    if "cut_logit" in results:
+    if "cut_index" in results:
         # Any cut between the same two tokens will do.
-        logits, cut = operands["logits"], results.pop("cut_logit")[..., None]
+        logits = operands["logits"][..., : attributes.get("vocab_size")]
+        ties = results.pop("stored_cut" if "stored_cut" in results else "cut_logit")
+        ties = ties.reshape(*logits.shape[:-1], -1)
         early = np.arange(logits.shape[-1]) <= results.pop("cut_index")[..., None]
-        results["above_cut"] = ((logits > cut) | ((logits == cut) & early)).sum(-1)
-    return {name: x.tolist() for name, x in results.items()}
+        results["above_cut"] = (
+            (logits > ties[..., -1:]) | ((logits >= ties[..., :1]) & early)
+        ).sum(-1)
+    return {name: x.tolist() for name, x in results.items() if "workspace" not in name}
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.name)
