@@ -31,8 +31,17 @@ def pack(allowed: jax.Array) -> jax.Array:
     return (bits << place).sum(-1, dtype=jnp.int32)
 
 
+def unpack(bitmask: jax.Array, vocab: int) -> jax.Array:
+    """The bits of tokens 0 to `vocab`. For a gather, XLA may transpose what it masks."""
+    *batch, words = bitmask.shape
+    missing = (vocab + 31) // 32 - words  # Negative padding drops words.
+    bitmask = jax.lax.pad(bitmask, jnp.int32(0), [(0, 0, 0)] * len(batch) + [(0, missing, 0)])
+    place = jax.lax.broadcast_to_rank(jnp.arange(32, dtype=jnp.int32), bitmask.ndim + 1)
+    return jax.lax.collapse(bitmask[..., None] >> place & 1 == 1, -2)[..., :vocab]
+
+
 def allows(bitmask: jax.Array, tokens: jax.Array) -> jax.Array:
-    """Each token's bit. The arrays have one rank, and their batch axes broadcast."""
+    """The bits of any tokens. The arrays have one rank, and their batch axes broadcast."""
     # One word of zeros stands for all those past the end.
     words = jnp.pad(bitmask, [(0, 0)] * (bitmask.ndim - 1) + [(0, 1)])
     word = jnp.take_along_axis(words, tokens >> 5, -1, mode="clip")

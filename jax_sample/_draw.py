@@ -11,7 +11,7 @@ from ._sharding import shards, split_draw
 from ._uint64 import Uint64
 
 # From this many draws a row, `mode="cdf"` sums the row once and searches the sums.
-_MANY_DRAWS = 64
+_MANY_DRAWS = 40
 
 
 def solve(operands: Arrays, request: Request) -> Arrays:

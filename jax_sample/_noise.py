@@ -4,8 +4,7 @@ Keys are their two words, `uint32[..., 2]`. A key's stream fills an array `[rows
 row, and a place is `uint32[..., 2]` too: a row's number in that array, and its count of rows.
 """
 
-import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,7 @@ Mode = Literal["low", "high", "cdf"]
 _LEGACY_WITHOUT_OPTION = jax.__version_info__ < (0, 12, 2)
 
 
-@dataclasses.dataclass(frozen=True)
-class Noise:
+class Noise(NamedTuple):
     """Which random numbers a call draws with, and where each of its rows finds them."""
 
     mode: Mode = "low"
@@ -39,7 +37,7 @@ class Noise:
         return cls(mode, uniform_bits=23 if is_legacy else 24)
 
     def along(self, axes: Any) -> "Noise":
-        return dataclasses.replace(self, axes=tuple(axes))
+        return self._replace(axes=tuple(axes))
 
     def place(self, batch: tuple[Any, ...]) -> jax.Array:
         """Each row's place, with size 1 along the batch axes that do not change it."""

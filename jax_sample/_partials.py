@@ -34,6 +34,11 @@ class Columns:
     length: int
     runs: int = 1
     stride: int = 0
+    is_whole_row: bool = False
+
+    @classmethod
+    def whole_row(cls, vocab: int) -> "Columns":
+        return cls(0, vocab, is_whole_row=True)
 
     def tokens(self, positions: jax.Array) -> jax.Array:
         if self.runs == 1:
@@ -46,6 +51,16 @@ class Columns:
         run, place = jnp.divmod(offset, self.stride) if self.runs > 1 else (0, offset)
         is_held = (offset >= 0) & (run < self.runs) & (place < self.length)
         return jnp.where(is_held, run * self.length + place, -1)
+
+
+def as_row(operands: Arrays, request: Request, columns: Columns) -> tuple[Arrays, Request]:
+    """The part as a row of its own, with a bitmask that counts from its first token."""
+    if columns.is_whole_row:
+        return operands, request
+    tokens = columns.tokens(_rows.token_indices(operands["logits"]))
+    if (allowed := _rows.is_allowed(operands, request, tokens)) is not None:
+        operands = operands | {"bitmask": _bitmask.pack(allowed)}
+    return operands, request.but(vocab_size=None)
 
 
 def logits_at(
@@ -62,15 +77,12 @@ def of_part(solve: Solve, operands: Arrays, request: Request, columns: Columns) 
 
     If it asks for `token` or `num_kept`, those are added as if the part were the whole row.
     """
-    stored = operands["logits"]
-    own = only(operands, "logits", "key", "noise_place", *SETTINGS)
-    allowed = _rows.is_allowed(operands, request, columns.tokens(_rows.token_indices(stored)))
-    if allowed is not None:
-        own["bitmask"] = _bitmask.pack(allowed)
-    top_n = min(request.top_n, stored.shape[-1])
+    own, of_own = as_row(operands, request, columns)
+    own = only(own, "logits", "bitmask", "key", "noise_place", *SETTINGS)
+    top_n = min(request.top_n, own["logits"].shape[-1])
     extras = [name for name in ("token", "num_kept", "entropy") if name in request.results]
     results = ("row_max", "log_total", *extras, *(["top_tokens"] if top_n else []))
-    found = solve(own, request.but(results=results, top_n=top_n, vocab_size=None, vocab_axis=None))
+    found = solve(own, of_own.but(results=results, top_n=top_n, vocab_axis=None))
 
     partial = {name: found[name][..., None] for name in ("row_max", "log_total", *extras)}
     partial["row_max"] = jnp.where(jnp.isnan(partial["row_max"]), -jnp.inf, partial["row_max"])
@@ -129,7 +141,7 @@ def count_before_scored(
 ) -> jax.Array:
     """How many of the part's tokens rank before each of `scored_tokens`."""
     tokens = columns.tokens(_rows.token_indices(operands["logits"]))
-    logits = _rows.final_logits(operands, request, tokens)
+    logits = _rows.final_logits(*as_row(operands, request, columns))
     return _ranks.count_before(logits, tokens, scored_logits, operands["scored_tokens"])
 
 

@@ -1,8 +1,7 @@
 """The static description of one call of the primitive."""
 
-import dataclasses
 from collections.abc import Hashable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -18,8 +17,7 @@ Kind = Literal["raw", "tempered", "filtered"]
 TUNING: dict[str, int | str] = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     batch: Shape
     results: tuple[str, ...] = ()
     implementation: Implementation | None = None
@@ -29,7 +27,7 @@ class Request:
     head_dtype: Any = None
     soft_cap: float | None = None
     vocab_size: int | None = None
-    noise: Noise = dataclasses.field(default_factory=Noise)
+    noise: Noise = Noise()
     temperature_last: bool = False
     kind: Kind = "filtered"
     top_n: int = 0
@@ -37,12 +35,15 @@ class Request:
     # What Python knows of the settings: that every row is greedy, or has top-k on and this small.
     all_greedy: bool = False
     top_k_bound: int | None = None
-    tuning: tuple[tuple[str, int | str], ...] = dataclasses.field(
-        default_factory=lambda: tuple(TUNING.items())
-    )
+    tuning: tuple[tuple[str, int | str], ...] = ()
+
+    @classmethod
+    def new(cls, batch: Shape, **fields: Any) -> "Request":
+        """A public call's request, which takes the tuning that is now in force."""
+        return cls(batch, tuning=tuple(TUNING.items()), **fields)
 
     def but(self, **changes: Any) -> "Request":
-        return dataclasses.replace(self, **changes)
+        return self._replace(**changes)
 
     def on_rows(self, batch: Shape, *results: str) -> "Request":
         """A request with the same logits and filters, which draws nothing."""

@@ -65,21 +65,32 @@ def take(array: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.take_along_axis(array, positions, axis=-1, mode="clip")
 
 
-def is_allowed(operands: Arrays, request: Request, tokens: jax.Array) -> jax.Array | None:
+def is_allowed(
+    operands: Arrays, request: Request, tokens: jax.Array | None = None
+) -> jax.Array | None:
     """False for padding and for what the bitmask forbids. None if there is neither."""
-    allowed = None if request.vocab_size is None else tokens < request.vocab_size
-    if "bitmask" not in operands:
+    logits, allowed = operands["logits"], None
+    if (bitmask := operands.get("bitmask")) is not None:
+        vocab = logits.shape[-1]
+        allowed = (
+            _bitmask.unpack(bitmask, vocab) if tokens is None else _bitmask.allows(bitmask, tokens)
+        )
+    if request.vocab_size is None:
         return allowed
-    in_mask = _bitmask.allows(operands["bitmask"], tokens)
-    return in_mask if allowed is None else in_mask & allowed
+    exists = (token_indices(logits) if tokens is None else tokens) < request.vocab_size
+    return exists if allowed is None else exists & allowed
 
 
 def masked_logits(operands: Arrays, request: Request, tokens: jax.Array | None = None) -> jax.Array:
     """The stored logits in float32 or float64, with -inf for the tokens that are not allowed."""
     logits = operands["logits"]
     logits = logits if logits.dtype == jnp.float64 else logits.astype(jnp.float32)
-    allowed = is_allowed(operands, request, token_indices(logits) if tokens is None else tokens)
+    allowed = is_allowed(operands, request, tokens)
     return logits if allowed is None else jnp.where(allowed, logits, -jnp.inf)
+
+
+def masked_logits_at(operands: Arrays, request: Request, tokens: jax.Array) -> jax.Array:
+    return masked_logits(operands | {"logits": take(operands["logits"], tokens)}, request, tokens)
 
 
 def capped(logits: jax.Array, request: Request) -> jax.Array:

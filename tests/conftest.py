@@ -11,6 +11,9 @@ import transfer_guard
 from jax_sample import _request
 from jax_sample._backends.ffi import modules
 
+if modules.cpu is None:
+    pytest.exit(f"The tests need the native code. {modules.WHY_MISSING['cpu']}")
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )

@@ -20,9 +20,12 @@ draw = functools.partial(sample, mode="cdf")
 )
 def test_hard_rows_with_their_own_keys(route, filters):
     logits, words = support.hard_rows(np.random.default_rng(0), 60, 5003, jnp.bfloat16), keys(0, 60)
-    result = sample_with_logprobs(
-        words, logits, kind="tempered", mode="cdf", **filters, implementation=route
+    report = functools.partial(
+        sample_with_logprobs, kind="tempered", mode="cdf", **filters, implementation=route
     )
+    result = report(words, logits)
+    if route != "xla":  # Without num_kept, a GPU may take another route.
+        assert_same(jax.jit(lambda *given: report(*given)[:2])(words, logits), result[:2])
     rows, counts = oracle.rows(logits, **filters), np.array(result.num_kept)
     support.check_logprobs(result, rows, counts, "tempered")
     tokens = draw(words, logits, **filters, implementation=route)

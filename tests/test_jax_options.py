@@ -39,7 +39,8 @@ def option(name, value):
 )
 def test_a_debugging_option_raises_its_own_error(implementation, debug, logits):
     logits, token = jax.device_put((np.float32(logits), np.int32(0)))
-    with debug(True), pytest.raises(FloatingPointError):
+    # With its check of keys on too, JAX recurses without end on any NaN.
+    with debug(True), jax.debug_key_reuse(False), pytest.raises(FloatingPointError):
         jax_sample.log_prob(logits, token, kind="filtered", top_k=2, implementation=implementation)
 
 

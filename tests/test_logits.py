@@ -66,6 +66,41 @@ def test_sampling(route, case):
     support.check_logprobs(result, rows, counts, "filtered")
 
 
+@pytest.mark.parametrize("mode", ["low", "cdf"])
+def test_long_rows_with_no_filter(route, mode):
+    """A GPU takes these tile by tile, if nothing reads `num_kept`."""
+    rng = np.random.default_rng(1)
+    values = support.hard_rows(rng, 40, 9001, jnp.bfloat16).clip(-60, 60)
+    values[:, 8001:] = np.nan
+    fields = {"values": values, "soft_cap": 30, "vocab_size": 8001}
+    filters = {"temperature": 0.9, "bitmask": support.random_bitmask(rng, 40, 9001)}
+    options = {"kind": "tempered", **filters, "implementation": route}
+
+    @jax.jit
+    def draw_and_score(words, logits):
+        token, logprob, *_ = sample_with_logprobs(words, logits, mode=mode, **options)
+        tokens = jnp.stack([token, jnp.full_like(token, 8500)], -1)
+        return tokens, logprob, score(logits, tokens, **options)
+
+    tokens, logprob, scores = jax.device_get(draw_and_score(key(0), Logits(**fields)))
+    rows, counts = oracle.rows(oracle.final_logits(**fields), **filters), [None] * 40
+    if mode == "cdf":
+        support.check_cdf_tokens(tokens[:, 0], rows, counts, support.cdf_uniform(key(0), (40,)))
+    else:
+        support.check_tokens(tokens[:, 0], rows, counts, support.gumbel(key(0), values.shape))
+    support.check_scores(scores, tokens, rows, counts, "tempered")
+    assert_close(logprob, np.where(tokens[:, 0] < 0, np.nan, scores.logprob[:, 0]))
+
+
+def test_a_wide_head(implementation):
+    """Its slices are long enough for a GPU's tiles."""
+    head = np.round(normal(8, 70000, seed=1, scale=9)).astype(jnp.bfloat16) / 8
+    fields, tokens = {"values": HIDDEN, "head": head, "dtype": jnp.bfloat16}, TOKENS * 150
+    result = score(Logits(**fields), tokens, kind="raw", implementation=implementation)
+    rows = oracle.rows(oracle.final_logits(**fields))
+    support.check_scores(result, tokens, rows, [None] * ROWS, "raw")
+
+
 def test_raw_log_probabilities_ignore_allowed_but_not_the_bitmask(implementation):
     values, bitmask = normal(ROWS, VOCAB), oracle.pack(np.arange(VOCAB - 40) % 3 > 0)
     logits = Logits(values, allowed=ALLOWED)
@@ -128,6 +163,24 @@ def test_scores_and_their_gradients(implementation, case, kind):
         np.testing.assert_allclose(got, wanted, atol=0.01 * np.abs(wanted).max())
 
 
+def test_a_heads_gradients_against_float64(implementation):
+    hidden, head, tokens = np.float32(HIDDEN), np.float32(HEAD), TOKENS[:, 3] + np.arange(ROWS) * 30
+
+    def loss(hidden, head):
+        logits = Logits(hidden, head=head, soft_cap=12)
+        result = score(logits, tokens, kind="raw", implementation=implementation)
+        return result.logprob.sum() + result.entropy.sum()
+
+    capped = oracle.final_logits(hidden, head, soft_cap=12)
+    logprobs = np.array([oracle.log_softmax(row) for row in capped])
+    p = np.exp(logprobs)
+    entropy = -(p * logprobs).sum(-1, keepdims=True)
+    of_logits = (np.eye(VOCAB)[tokens] - p - p * (logprobs + entropy)) * (1 - (capped / 12) ** 2)
+    with jax.default_matmul_precision("highest"):
+        got = jax.device_get(jax.jit(jax.grad(loss, (0, 1)))(hidden, head))
+    jax.tree.map(assert_close, got, (of_logits @ head.T, hidden.T @ of_logits))
+
+
 def head_loss(kind, hidden, head, tokens):
     options = {"kind": kind, "top_p": 0.9, "implementation": "fused"}
     return score(Logits(hidden, head=head), tokens, **options).logprob.sum()
@@ -150,8 +203,9 @@ def test_a_head_takes_four_matmuls_in_its_own_type():
 def test_a_head_under_vmap_and_export():
     loss = jax.grad(functools.partial(head_loss, "tempered"), (0, 1))
     given = np.float32(HIDDEN), np.float32(HEAD[:, :200]), TOKENS[:, 3]
-    of_hidden, of_head = jax.device_get(jax.jit(loss)(*given))
-    each = jax.device_get(jax.jit(jax.vmap(loss, (0, None, 0)))(*given))
+    with jax.default_matmul_precision("highest"):
+        of_hidden, of_head = jax.device_get(jax.jit(loss)(*given))
+        each = jax.device_get(jax.jit(jax.vmap(loss, (0, None, 0)))(*given))
     jax.tree.map(assert_close, (each[0], each[1].sum(0)), (of_hidden, of_head))
 
     shapes = jax.export.symbolic_args_specs(given, ("rows, _", None, "rows"))

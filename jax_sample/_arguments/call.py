@@ -1,8 +1,7 @@
 """A public call's checked arguments, and what Python can tell from their values."""
 
-import dataclasses
 import math
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -18,8 +17,7 @@ from .table import TOP_RESULTS
 _SMALL_TOP_K = 1024
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """Each method checks some more arguments, and returns a call that has them too.
 
     The inputs stay as they were given until `compiled` converts them, so that an eager call runs
@@ -41,7 +39,7 @@ class Call:
             raise ValueError(f"{name} has shape {shape}; it must be [..., K + 1, V]")
         checks.choice("implementation", implementation, (None, *get_args(Implementation)))
         batch = checks.batch(shape[:-2] if by_sequence else shape[:-1])
-        request = Request(batch, implementation=implementation, **options)
+        request = Request.new(batch, implementation=implementation, **options)
         return cls(inputs, request, inputs.get("head", inputs["logits"]).shape[-1])
 
     def split_over(self, vocab_axis: Any) -> "Call":

@@ -108,7 +108,8 @@ def _as_array(name: str, value: Any) -> Any:
     is_list = isinstance(value, list | tuple)
     try:
         if is_list and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-            return jnp.asarray(value)
+            with jax.transfer_guard_host_to_device("allow"):  # The other entries are constants.
+                return jnp.asarray(value)
         return np.asarray(value)
     except (TypeError, ValueError):
         raise ValueError(

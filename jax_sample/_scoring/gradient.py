@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _bitmask, _rows
-from .._partials import Columns
+from .._partials import Columns, as_row
 from .._request import Arrays, Request
 from .._sharding import shards
 
@@ -26,22 +26,18 @@ def stand_ins(operands: Arrays, request: Request, columns: Columns, results: Arr
 
     JAX can then derive either mode of differentiation from them, with `results` held constant.
     """
-    stored = operands["logits"]
-    everywhere, positions = (
-        _rows.token_indices(stored),
-        columns.positions(operands["scored_tokens"]),
-    )
+    positions = columns.positions(operands["scored_tokens"])
+    operands, request = as_row(operands, request, columns)
+    stored, everywhere = operands["logits"], _rows.token_indices(operands["logits"])
     valid = ~jnp.isnan(results["row_max"])[..., None]
 
     def saved(name: str) -> jax.Array:
         return jnp.where(valid, results[name][..., None], 0)
 
-    def z_of(stored: jax.Array, positions: jax.Array, counts: jax.Array) -> jax.Array:
-        tokens = columns.tokens(positions)
-        masked = _rows.masked_logits(operands | {"logits": stored}, request, tokens)
+    def z_of(masked: jax.Array, positions: jax.Array, counts: jax.Array) -> jax.Array:
         kept = valid & counts
-        if request.kind == "filtered":
-            kept &= _rows.before_cut(masked, tokens, results)
+        if request.kind == "filtered":  # Then the part is always a whole row.
+            kept &= _rows.before_cut(masked, positions, results)
         logits = _rows.capped(masked, request)
         row_max = _rows.max_beside(logits, saved("row_max"), request)
         temperature = _rows.Settings.of(operands).report_temperature(request)
@@ -55,21 +51,19 @@ def stand_ins(operands: Arrays, request: Request, columns: Columns, results: Arr
             sums["entropy"] = -(p * (logprobs + saved("entropy") - 1)).sum(-1)
         return sums
 
+    row, width = _rows.masked_logits(operands, request), stored.shape[-1]
     if request.num_scored == 1:
-        z = z_of(stored, everywhere, jnp.array(True))
+        z = z_of(row, everywhere, jnp.array(True))
         sums = sums_over(z)
         sums["scored_z"] = jnp.where(everywhere == positions, z, 0).sum(-1, keepdims=True)
     else:
         # Comparing every token with all K would be slow, so the scored tokens leave the row for a
         # list. A token's gradient is summed in float32 in one or the other, and rounded once.
-        listed, is_first = _bitmask.distinct(positions, stored.shape[-1])
-        is_listed = _bitmask.allows(
-            _bitmask.of_tokens(listed, is_first, stored.shape[-1]), everywhere
-        )
-        listed_z = z_of(_rows.take(stored, listed), listed, is_first)
-        sums = jax.tree.map(
-            jnp.add, sums_over(listed_z), sums_over(z_of(stored, everywhere, ~is_listed))
-        )
+        listed, is_first = _bitmask.distinct(positions, width)
+        is_listed = _bitmask.unpack(_bitmask.of_tokens(listed, is_first, width), width)
+        listed_z = z_of(_rows.masked_logits_at(operands, request, listed), listed, is_first)
+        rest_z = z_of(row, everywhere, ~is_listed)
+        sums = jax.tree.map(jnp.add, sums_over(listed_z), sums_over(rest_z))
         first = jnp.vectorize(jnp.searchsorted, signature="(k),(k)->(k)")(listed, positions)
         sums["scored_z"] = jnp.where(positions >= 0, _rows.take(listed_z, first), 0)
 

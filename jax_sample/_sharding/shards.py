@@ -3,6 +3,7 @@
 With no `vocab_axis` there is one shard, and nothing to exchange.
 """
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -12,32 +13,39 @@ from .. import _batch
 from .._arguments.table import HEADS
 from .._partials import Columns
 from .._request import Arrays, Request
-from .._source import only
+from .._source import only, without
 from .mesh import Body
 
 Tree = TypeVar("Tree")
 
+_OPTIONAL = ("num_kept", "entropy", "top_logits", "top_tokens")
+
 
 def own_columns(width: int, request: Request) -> Columns:
-    shard = 0 if request.vocab_axis is None else jax.lax.axis_index(request.vocab_axis)
-    return Columns(shard * width, width)
+    if request.vocab_axis is None:
+        return Columns.whole_row(width)
+    return Columns(jax.lax.axis_index(request.vocab_axis) * width, width)
 
 
 def total(tree: Tree, request: Request) -> Tree:
     return tree if request.vocab_axis is None else jax.lax.psum(tree, request.vocab_axis)
 
 
-def gather(tree: Tree, request: Request) -> Tree:
-    """Every shard's float32 and int32 arrays, stacked along a new first axis. It has no gradient.
+def gather(partial: Arrays, request: Request, optional: Iterable[str] = _OPTIONAL) -> Arrays:
+    """Every shard's partial, stacked along a new first axis. It has no gradient.
 
-    They all travel as int32, so that XLA combines whichever of them are read into one collective.
+    The fields travel as one array of int32. The `optional` ones go apart, so that they can be
+    dropped if nothing reads them. XLA combines those that remain into the same collective.
     """
-
-    def gather_bits(array: jax.Array) -> jax.Array:
-        bits = _stack_over_shards(jax.lax.bitcast_convert_type(array, jnp.int32), 0, request)
-        return jax.lax.bitcast_convert_type(bits, array.dtype)
-
-    return jax.tree.map(gather_bits, tree)
+    apart = only(partial, *optional)
+    gathered = {}
+    for group in (without(partial, *apart), *({name: apart[name]} for name in apart)):
+        bits = [jax.lax.bitcast_convert_type(array, jnp.int32) for array in group.values()]
+        stacked = _stack_over_shards(jnp.concatenate(bits, -1), 0, request)
+        fields = jax.lax.split(stacked, [array.shape[-1] for array in bits], stacked.ndim - 1)
+        for name, field in zip(group, fields, strict=True):
+            gathered[name] = jax.lax.bitcast_convert_type(field, group[name].dtype)
+    return gathered
 
 
 def with_whole_rows(body: Body[Tree], operands: Arrays, request: Request) -> Tree:

@@ -37,8 +37,6 @@ def _draw_from_winners(operands: Arrays, request: Request) -> Arrays:
     row, rows = jnp.unstack(request.noise_place(operands), axis=-1)
     place = jnp.stack(jnp.broadcast_arrays(row * count + shard, rows * count), -1)
     own, keeps_any = operands | {"noise_place": place}, jnp.array(True)
-    if "logprob" not in request.results:
-        request = request.but(kind="tempered")  # Its total is the cheapest, and shows a NaN too.
     if "min_p" in operands and not request.all_greedy:
         own["min_p"], keeps_any = _own_min_p(operands, request, columns)
 
@@ -73,9 +71,9 @@ def _own_min_p(
 ) -> tuple[jax.Array, jax.Array]:
     """min-p as a share of this shard's greatest weight, and whether the shard keeps any token."""
     settings = _rows.Settings.of(operands)
-    tokens = columns.tokens(_rows.token_indices(operands["logits"]))
-    own_max = _rows.masked_logits(operands, request, tokens).max(-1, keepdims=True)
-    own_max = _rows.capped(own_max, request)
+    unfiltered = _source.only(operands, "logits", "bitmask")
+    of_maximum = request.on_rows(operands["logits"].shape[:-1]).but(kind="raw", top_n=0)
+    own_max = _partials.of_part(_primitive.solve, unfiltered, of_maximum, columns)["row_max"]
     row_max = jax.lax.pmax(own_max, request.vocab_axis)
     z = _rows.scaled(own_max, row_max, settings.filter_temperature(request))
     is_off = settings.min_p < TINY
@@ -88,15 +86,14 @@ def _draw_from_candidates(operands: Arrays, request: Request) -> Arrays:
     """Each shard sends its first k tokens, and every shard applies the filters to all of those."""
     columns = shards.own_columns(operands["logits"].shape[-1], request)
     rows = operands["logits"].shape[:-1]
-    listing = request.on_rows(rows).but(
-        kind="raw" if request.kind == "raw" else "tempered",
-        top_n=max(request.top_n, request.top_k_bound or 0),
-        top_k_bound=None,
-    )
+    top_n = max(request.top_n, request.top_k_bound or 0)
+    listing = request.on_rows(rows).but(top_n=top_n, top_k_bound=None)
     unfiltered = _source.only(operands, "logits", "bitmask", "temperature")
-    parts = shards.gather(
-        _partials.of_part(_primitive.solve, unfiltered, listing, columns), request
-    )
+    if request.kind == "filtered":
+        # A shard's total then serves only to show a NaN, and a greedy row's needs no sum.
+        unfiltered["temperature"] = jnp.zeros((1,) * len(rows), jnp.float32)
+    partial = _partials.of_part(_primitive.solve, unfiltered, listing, columns)
+    parts = shards.gather(partial, request, optional=())
     whole = _partials.merged(parts, operands, request)
 
     # Tokens that tie stand in order of index here too, so the rule ranks them as in the whole row.

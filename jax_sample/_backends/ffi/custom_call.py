@@ -58,7 +58,7 @@ def _attributes(request: Request) -> dict[str, Any]:
 def _attributes_of_v2(request: Request) -> dict[str, Any]:
     """Only those that are in effect, so that all other calls keep the first release's targets."""
     attributes: dict[str, Any] = {}
-    if request.noise.uniform_bits != Noise.uniform_bits and request.noise.mode != "cdf":
+    if request.noise.uniform_bits != Noise().uniform_bits and request.noise.mode != "cdf":
         attributes["uniform_bits"] = request.noise.uniform_bits
     if request.noise.mode == "cdf":
         attributes["cdf"] = True

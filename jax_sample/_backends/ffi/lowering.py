@@ -45,7 +45,7 @@ def _solve_in_groups(
     parts = {name: jnp.moveaxis(array, rank, 0) for name, array in parts.items()}
     whole = _partials.merged(parts, operands, request)
     if "scored_ranks" in request.results:
-        columns, given = _partials.Columns(0, vocab), whole["scored_logits"]
+        columns, given = _partials.Columns.whole_row(vocab), whole["scored_logits"]
         whole["count_before"] = _partials.count_before_scored(operands, request, columns, given)
     return _partials.as_results(whole, operands, request, vocab)
 

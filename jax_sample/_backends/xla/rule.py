@@ -116,8 +116,7 @@ def _report(
         return (tokens >= 0) & (tokens < row.logits.shape[-1])
 
     def logprobs_of(tokens: jax.Array, may_be_dropped: bool) -> jax.Array:
-        chosen = operands | {"logits": _rows.take(operands["logits"], tokens)}
-        masked = _rows.masked_logits(chosen, request, tokens)
+        masked = _rows.masked_logits_at(operands, request, tokens)
         logprobs = z_of(_rows.capped(masked, request)) - log_total
         if may_be_dropped:
             is_kept = _rows.before_cut(masked, tokens, _cut_as_results(found))
