@@ -62,7 +62,7 @@ class ResultWriter {
       for (int64_t at = row_.lane(); at < p_.scored_logprobs.width; at += row_.lanes()) {
         p_.scored_logprobs.set(number_, at, logprob_at(scored_token(at)));
       }
-      write_ranks(scale);
+      write_ranks();
     }
     if constexpr (Row::kSelects) {
       if (!p_.top_n()) return;
@@ -142,13 +142,12 @@ class ResultWriter {
     return {over_kept ? kept.weight : sums.total, sums.surprisal, kept.count};
   }
 
-  JAX_SAMPLE_INLINE void write_ranks(const Scale<float>& scale) {
+  JAX_SAMPLE_INLINE void write_ranks() {
     if constexpr (Row::kSelects) {
       // A token's rank is the number of tokens that a cut at that token keeps.
       for (int32_t at = 0; at < p_.scored_ranks.width; ++at) {
         const int32_t token = scored_token(at);
-        const SortKey cut = exists(token) ? key_of(token) : Order<float>::kNothing;
-        const int32_t rank = row_.nested_sums(Order<float>::kNothing, cut, scale).inner.count;
+        const int32_t rank = exists(token) ? row_.count_kept(key_of(token)) : 0;
         if (row_.lane() == 0) p_.scored_ranks.set(number_, at, rank);
       }
     }

@@ -46,8 +46,12 @@ class SortedRow {
     return prefix_reaching(share_of(share, sum(cut, scale).weight));
   }
 
+  JAX_SAMPLE_INLINE int32_t count_kept(SortKey cut) {
+    return count_while([&](int32_t at) { return list_.sort_key(at) >= cut; });
+  }
+
   JAX_SAMPLE_INLINE WeightAndCount sum(SortKey cut, const Scale<Value>& scale) {
-    const int32_t count = count_while([&](int32_t at) { return list_.sort_key(at) >= cut; });
+    const int32_t count = count_kept(cut);
     if (scale.temperature == temperature_) return {list_.cumulative(count - 1), uint64_t(count)};
     Weight weight = 0;
     for (int64_t at = group_.lane(); at < count; at += group_.lanes()) {

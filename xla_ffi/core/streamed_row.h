@@ -26,7 +26,7 @@
 //                           The sums over what each of two cuts keeps.
 //   draw_in_window(window, draw, best)
 //                           The better of `best` and the window's best candidate.
-//   softmax_sums(scale, extras), surprisal(cut, scale), invert_cdf(cdf, u)
+//   softmax_sums(scale, extras), surprisal(cut, scale), count_kept(cut), invert_cdf(cdf, u)
 //                           As StreamedRow's below.
 #pragma once
 
@@ -122,6 +122,8 @@ class StreamedRow {
   JAX_SAMPLE_INLINE Weight surprisal(SortKey cut, const Scale<Value>& scale) {
     return passes_.surprisal(cut, scale);
   }
+
+  JAX_SAMPLE_INLINE uint32_t count_kept(SortKey cut) { return passes_.count_kept(cut); }
 
   // The cdf draw's token, for the uniform number u / 2^64.
   JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {

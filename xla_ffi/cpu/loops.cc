@@ -174,27 +174,50 @@ int32_t collect(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16
   return count;
 }
 
+// Calls visit(offset, logits, flags of the kept ones) for each vector, and returns how many are
+// kept: those above `value`, and those equal to it up to offset `last`.
+template <class Logit, class Visit>
+JAX_SAMPLE_INLINE uint32_t for_each_kept(const Logit* tile, int32_t size, float value, int32_t last,
+                                         Visit visit) {
+  Ints offset = {}, counts = {};
+  for (int lane = 0; lane < kLanes; ++lane) offset[lane] = lane;
+  for (int32_t at = 0; at < size; at += kLanes, offset += kLanes) {
+    const Floats logits = load_floats(tile + at);
+    const Ints kept = (logits > value) | ((logits == value) & (offset <= last));
+    visit(at, logits, kept);
+    counts -= kept;
+  }
+  uint32_t count = 0;
+  for (int lane = 0; lane < kLanes; ++lane) count += counts[lane];
+  return count;
+}
+
+template <class Logit>
+uint32_t count(const Logit* tile, int32_t size, float value, int32_t last) {
+  return for_each_kept(tile, size, value, last, [](int32_t, Floats, Ints) {});
+}
+
 template <class Logit>
 SoftmaxSums sum(const Logit* tile, int32_t size, float value, int32_t last,
                 const Scale<float>& shared, bool with_surprisal) {
   const Scale<float> scale = shared;
-  Ints offset = {}, count = {};
-  for (int lane = 0; lane < kLanes; ++lane) offset[lane] = lane;
-  alignas(kVectorBytes) float weights[kTile], surprisals[kTile];
-  for (int32_t at = 0; at < size; at += kLanes, offset += kLanes) {
-    const Floats logits = load_floats(tile + at), exponent = scale.log2_weight(logits);
-    const Ints kept = (logits > value) | ((logits == value) & (offset <= last));
-    const Floats weight = Floats(Ints(exp2_series<Floats, Words>(exponent) * scale.unit) & kept);
-    store(weights + at, weight);
-    if (with_surprisal) store(surprisals + at, weight * (exponent > -100.0f ? -exponent : 100.0f));
-    count -= kept;
-  }
+  // Short loops keep their constants in registers, and let the CPU overlap more of their
+  // iterations.
+  alignas(kVectorBytes) float exponents[kTile], weights[kTile];
   SoftmaxSums sums = {};
+  sums.count = for_each_kept(tile, size, value, last, [&](int32_t at, Floats logits, Ints kept) {
+    // A weight of 2^-100 rounds to 0.
+    const Floats exponent = scale.log2_weight(logits);
+    store(exponents + at, kept & (exponent > -100.0f) ? exponent : -100.0f);
+  });
+  for (int32_t at = 0; at < size; at += kLanes) {
+    store(weights + at, exp2_series<Floats, Words>(load<Floats>(exponents + at)) * scale.unit);
+  }
   for (int32_t at = 0; at < size; ++at) sums.total += round_weight(weights[at]);
   if (with_surprisal) {
-    for (int32_t at = 0; at < size; ++at) sums.surprisal += round_weight(surprisals[at]);
+    for (int32_t at = 0; at < size; ++at)
+      sums.surprisal += round_weight(weights[at] * -exponents[at]);
   }
-  for (int lane = 0; lane < kLanes; ++lane) sums.count += count[lane];
   return sums;
 }
 
@@ -235,10 +258,11 @@ int32_t filter_by_noise(const Logit* tile, uint32_t first, uint16_t* offsets, in
 template <class Logit>
 constexpr TypedLoops<Logit> typed_loops() {
   if constexpr (std::is_same_v<Logit, double>) {
-    return {forbid<Logit>, nullptr, update_maxima<Logit>, collect<Logit>, nullptr, nullptr};
+    return {forbid<Logit>, nullptr, update_maxima<Logit>, collect<Logit>, nullptr,
+            nullptr,       nullptr};
   } else {
-    return {forbid<Logit>,  soft_cap<Logit>, update_maxima<Logit>,
-            collect<Logit>, sum<Logit>,      filter_by_noise<Logit>};
+    return {forbid<Logit>, soft_cap<Logit>, update_maxima<Logit>,  collect<Logit>,
+            sum<Logit>,    count<Logit>,    filter_by_noise<Logit>};
   }
 }
 

@@ -50,6 +50,8 @@ struct TypedLoops {
   // 0 unless it is asked for. This is null for float64.
   SoftmaxSums (*sum)(const Logit* tile, int32_t size, float value, int32_t last,
                      const Scale<float>& scale, bool with_surprisal);
+  // Only counts the same tokens. This is null for float64.
+  uint32_t (*count)(const Logit* tile, int32_t size, float value, int32_t last);
   // Keeps the offsets of the tokens whose noise may take them to `score`, and returns their number.
   // The tile starts at token `first`. Null for float64.
   int32_t (*filter_by_noise)(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,

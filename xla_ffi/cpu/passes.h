@@ -129,11 +129,21 @@ class Passes : public OneThread {
     return token;
   }
 
-  // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
-  Bracket<float> bracket(float share, const Scale<float>& scale, bool /*sums_wanted*/) const {
+  Bracket<float> bracket(float share, const Scale<float>& scale, bool sums_wanted) {
+    // Tokens that weigh under (1 - share) / V of the maximum cannot make up the rest of the row.
     const float least = (0.99f * (1 - share) - 1e-7f) / logits_.size - 1 / scale.unit;
     const SortKey top = Order<float>::at_most(scale.maximum);
-    return {{least > 0 ? scale.cut_at(accurate_log(least)) : scale.finite_cut(), top}, top};
+    const Window<float> window = {
+        least > 0 ? scale.cut_at(accurate_log(least)) : scale.finite_cut(), top};
+    return {sums_wanted && least > 0 ? bisect(window, share, scale) : window, top};
+  }
+
+  uint32_t count_kept(SortKey cut) {
+    uint32_t count = 0;
+    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+      count += loops_.count(tile, size, Order<float>::value(cut), last_tie(cut, start));
+    });
+    return count;
   }
 
   Candidate draw_in_window(Window<float> window, const Draw& draw, Candidate best) {
@@ -154,6 +164,32 @@ class Passes : public OneThread {
   static constexpr int kListCapacity = 2048, kBinBits = 11;
   // Weighing one token costs about as much as weighing this many in a vector loop.
   static constexpr int kVectorAdvantage = 8;
+
+  // The offset of the last tied token that `cut` keeps, in the tile that starts at this token.
+  static int32_t last_tie(SortKey cut, int32_t start) {
+    return std::max<int64_t>(int64_t(kLastIndex) - uint32_t(cut) - start, -1);
+  }
+
+  // Narrows a window that holds top-p's cut. The exact selection takes its tokens one by one, so
+  // while they are many it is quicker to halve their range with a vector pass over the row.
+  Window<float> bisect(Window<float> window, float share, const Scale<float>& scale) {
+    constexpr int kMostHalvings = 8;
+    const Weight threshold = share_of(share, sum(scale.finite_cut(), scale, false).total);
+    int64_t through_window = count_kept(window.lowest), before_window = 0;
+    for (int halving = 0; halving < kMostHalvings; ++halving) {
+      if ((through_window - before_window) * kVectorAdvantage * 8 <= logits_.size) break;
+      const SortKey middle = Order<float>::at_least(Order<float>::value(window.lowest) / 2 +
+                                                    Order<float>::value(window.highest) / 2);
+      if (!window.contains(middle) || middle == window.lowest) break;
+      const SoftmaxSums kept = sum(middle, scale, false);
+      if (kept.total >= threshold) {
+        window.lowest = middle, through_window = kept.count;
+      } else {
+        window.highest = middle - 1, before_window = kept.count;
+      }
+    }
+    return window;
+  }
 
   static bool is_whole_row(SortKey cut) {
     return cut == Order<Value>::at_least(Order<Value>::kLowestFinite);
@@ -199,8 +235,8 @@ class Passes : public OneThread {
   SoftmaxSums sum_densely(const Logit* tile, int32_t start, int32_t size, SortKey cut,
                           const Scale<Value>& scale, bool with_surprisal) const {
     if constexpr (!Order<Value>::kWide) {
-      const int64_t last = std::max<int64_t>(int64_t(kLastIndex) - uint32_t(cut) - start, -1);
-      return loops_.sum(tile, size, Order<float>::value(cut), last, scale, with_surprisal);
+      return loops_.sum(tile, size, Order<float>::value(cut), last_tie(cut, start), scale,
+                        with_surprisal);
     }
     return {};
   }

@@ -167,6 +167,13 @@ class Passes {
     return cluster_.reduce<Sum>(own);
   }
 
+  JAX_SAMPLE_INLINE uint32_t count_kept(SortKey cut) {
+    uint32_t own = 0;
+    for_each_in(reader_.for_a_pass(), {cut, Order<float>::kNothing},
+                [&](float, int32_t, SortKey) { ++own; });
+    return cluster_.reduce<Sum>(own);
+  }
+
   JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
     return cuda::invert_cdf(block_, reader_.source(), cdf, u, [&](const TileBins& bins) {
       Histogram<SortKey> histogram;

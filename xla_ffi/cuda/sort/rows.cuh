@@ -137,6 +137,8 @@ class WholeSortedRow {
     return block_.reduce<Sum>(own);
   }
 
+  JAX_SAMPLE_INLINE uint32_t count_kept(SortKeyOf<float> cut) { return sorted_.count_kept(cut); }
+
   JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
     __shared__ unsigned long long weights[kMaxBlockThreads];
     return cuda::invert_cdf(block_, list_.logits, cdf, u, [&](const TileBins& bins) -> Weight {
