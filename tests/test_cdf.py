@@ -76,7 +76,9 @@ def test_a_single_draw_reaches_the_tail_that_low_noise_cannot(route):
     assert lucky.sum() > 10
     pick = jax.vmap(functools.partial(draw, logits=logits, implementation=route))
     exact = np.searchsorted(weights.cumsum(), u[lucky] * weights.sum())
-    assert np.abs(np.array(pick(words[lucky])) - exact).max() <= 1
+    tokens = np.array(pick(words[lucky]))
+    assert (tokens > 0).all()
+    assert np.abs(tokens - exact).max() * weights[1] < oracle.TOLERANCE
 
 
 def test_many_draws_take_no_row_each(implementation):

@@ -188,9 +188,9 @@ def head_loss(kind, hidden, head, tokens):
 
 @pytest.mark.parametrize("kind", ["tempered", "filtered"])
 def test_a_heads_logits_never_exist_whole(kind):
-    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((2048, 16), (16, 32000))]
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((8192, 16), (16, 32000))]
     step = jax.value_and_grad(functools.partial(head_loss, kind), (0, 1))
-    assert support.scratch_bytes(step, *shapes, np.zeros(2048, np.int32)) < 0.3 * 4 * 2048 * 32000
+    assert support.scratch_bytes(step, *shapes, np.zeros(8192, np.int32)) < 0.3 * 4 * 8192 * 32000
 
 
 def test_a_head_takes_four_matmuls_in_its_own_type():

@@ -116,6 +116,12 @@ split = jax.shard_map(by_shard, mesh=mesh, in_specs=P(None, "x"), out_specs=P())
 for tokens in (jax.jit(draw)(spread("x")), jax.jit(split)(spread(None, "x"))):
     for shard in tokens.addressable_shards:
         np.testing.assert_array_equal(shard.data, expected[shard.index])
+
+loss = lambda x: jax_sample.log_prob(x, np.arange(8) * 125, kind="raw").sum()
+expected = np.array(jax.grad(loss)(logits))
+for shard in jax.jit(jax.grad(loss))(spread(None, "x")).addressable_shards:
+    assert shard.data.shape == (8, 250)
+    np.testing.assert_allclose(shard.data, expected[shard.index], atol=1e-6)
 print("agreed on", jax.device_count(), "devices")
 """
 
