@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from . import _cdf, _primitive, _rows, _scoring, _source
+from . import _cdf, _edits, _primitive, _rows, _scoring, _source
 from ._arguments.table import TOP_RESULTS
 from ._batch import Repeats
 from ._request import Arrays, Request
@@ -28,15 +28,36 @@ def solve(operands: Arrays, request: Request) -> Arrays:
     else:
         draw = _primitive.solve if request.vocab_axis is None else split_draw.solve
 
-    whole = _source.with_allowed_in_bitmask(operands, request)
-    sees_other_logits = request.kind == "raw" and "allowed" in operands
+    edited, of_edited = _edits.applied(operands, request)
+    sees_other_logits = request.kind == "raw" and ("allowed" in operands or _edits.are_in(operands))
     if "logprob" not in request.results or not (searches or sees_other_logits):
-        return draw(whole, request)
-    drawn = draw(whole, request.but(results=("token", "num_kept"), top_n=0))
+        return draw(edited, of_edited)
+    drawn = draw(edited, of_edited.but(results=("token", "num_kept"), top_n=0))
     unkeyed = _source.without(operands, "key", "noise_place")
     scoring = request.but(results=("scored_logprobs", *(TOP_RESULTS if request.top_n else ())))
     scores = _scoring.of_repeated_rows(unkeyed, scoring, drawn["token"])
     return drawn | {"logprob": scores.pop("scored_logprobs")} | scores
+
+
+def filtered(operands: Arrays, request: Request) -> jax.Array:
+    """`filter_logits` of whole rows, to which any head has been applied."""
+    operands, request = _edits.applied(_source.without(operands, "key", "noise_place"), request)
+    of_cut = request.on_rows(request.batch, *_rows.cut_results(request)).but(top_n=0)
+    return _rows.z_after_cut(operands, request, _primitive.solve(operands, of_cut))
+
+
+def without_replacement(operands: Arrays, request: Request) -> jax.Array:
+    """The `top_n` kept tokens with the highest z plus noise, along a last axis."""
+    if not request.top_n:
+        return jnp.zeros((*request.batch, 0), jnp.int32)
+    operands = _source.with_head_applied(jax.lax.stop_gradient(operands), request)
+    if request.vocab_axis is not None:
+        return shards.with_whole_rows(without_replacement, operands, request)
+    z, place = filtered(operands, request), request.noise_place(operands)
+    scores = z + request.noise.gumbel(operands["key"], place, _rows.token_indices(z), z.shape[-1])
+    ranking = request.for_other_logits(request.batch, "row_max", "top_tokens", top_n=request.top_n)
+    tokens = _primitive.solve({"logits": scores}, ranking)["top_tokens"]
+    return jnp.where(_rows.take(scores, tokens) > -jnp.inf, tokens, -1)
 
 
 def _search_running_sums(operands: Arrays, request: Request) -> Arrays:

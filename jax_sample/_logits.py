@@ -5,7 +5,7 @@ import json
 
 import jax
 
-from . import _rows, _source
+from . import _edits, _rows, _source
 from ._arguments.call import Call
 from ._arguments.convert import compiled
 from ._arguments.logits import LogitsFields
@@ -17,8 +17,9 @@ from ._request import Arrays, Request
 class Logits(LogitsFields):
     """A pytree that describes logits, for any function that takes them to compute as it goes.
 
-    `f(logits)` is `f(logits.array())` within the tolerance, without that float32 copy. Only
-    `kind="raw"` differs: its log-probabilities, ranks, entropy and top tokens ignore `allowed`.
+    `f(logits)` is `f(logits.array())` within the tolerance, and makes that float32 copy only for a
+    bias or penalties. `kind="raw"` alone differs: its log-probabilities, ranks, entropy and top
+    tokens see the model's part, and ignore `allowed`, `bias` and `penalties`.
     The steps are taken in the order below, and gradients flow to `values` and `head`.
 
     Args:
@@ -29,6 +30,9 @@ class Logits(LogitsFields):
         vocab_size: a Python integer. Tokens from there on are padding, and count as -inf.
         allowed: integers `[S]` or `[..., S]`. All other tokens become -inf. An entry outside
             `[0, V)` is padding, and a row that lists no token is not restricted.
+        bias: `(tokens, values)`, each `[M]` or `[..., M]`. Each value is added to its token's
+            logit. Repeats add up, and -inf bans a token whatever its logit.
+        penalties: a `Penalties`.
     """
 
     def array(self) -> jax.Array:
@@ -38,7 +42,9 @@ class Logits(LogitsFields):
 
 @compiled
 def _array(operands: Arrays, request: Request) -> jax.Array:
-    return _rows.final_logits(_source.for_primitive(operands, request), request)
+    return _rows.final_logits(
+        *_edits.applied(_source.with_head_applied(operands, request), request)
+    )
 
 
 jax.export.register_pytree_node_serialization(

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from . import _edits
 from ._arguments import checks
 from ._arguments.convert import sending_settings
-from ._arguments.table import INPUTS
+from ._arguments.table import PENALTIES
 from ._request import Arrays, Shape
 
 
@@ -39,10 +40,7 @@ def apply_penalties(
     if prompt_mask is not None:
         _check_per_token("prompt_mask", prompt_mask, shape, "b", "bool")
     given = {"repetition": repetition, "presence": presence, "frequency": frequency}
-    penalties = {
-        name: checks.setting(name, INPUTS[name].default if x is None else x, shape[:-1], len(shape))
-        for name, x in given.items()
-    }
+    penalties = checks.penalties(given, shape[:-1], len(shape))
     with sending_settings([logits, output_counts, prompt_mask]):
         return _apply(logits, output_counts, prompt_mask, penalties)
 
@@ -63,20 +61,17 @@ def _check_per_token(name: str, value: Any, shape: Shape, kinds: str, wanted: st
 def _apply(
     logits: jax.Array, counts: jax.Array, prompt_mask: jax.Array | None, given: Arrays
 ) -> jax.Array:
-    penalties = {name: jnp.asarray(x, jnp.float32)[..., None] for name, x in given.items()}
-    valid = jnp.array(True)
-    for name, penalty in penalties.items():
-        valid = jax.lax.broadcast_to_rank(INPUTS[name].admits(penalty), logits.ndim) & valid
-    seen_in_prompt = jnp.array(False) if prompt_mask is None else prompt_mask
+    penalties = {
+        name: jax.lax.broadcast_to_rank(jnp.asarray(x, jnp.float32)[..., None], logits.ndim)
+        for name, x in given.items()
+    }
     # Under explicit mesh axes, this also gives all of them one sharding, which `where` needs.
-    logits, counts, seen_in_prompt, valid, repetition, presence, frequency = jnp.broadcast_arrays(
+    logits, counts, in_prompt, valid, *amounts = jnp.broadcast_arrays(
         logits.astype(jnp.float32),
         counts.astype(jnp.float32),
-        seen_in_prompt,
-        valid,
-        *(penalties[name] for name in ("repetition", "presence", "frequency")),
+        jnp.array(False) if prompt_mask is None else prompt_mask,
+        _edits.are_valid(penalties),
+        *(penalties[name] for name in PENALTIES),
     )
-    discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    logits = jnp.where((counts > 0) | seen_in_prompt, discouraged, logits)
-    logits -= frequency * counts + jnp.where(counts > 0, presence, 0)
-    return jnp.where(valid, logits, jnp.nan)
+    penalised = _edits.penalised(logits, counts, (counts > 0) | in_prompt, *amounts)
+    return jnp.where(valid, penalised, jnp.nan)

@@ -1,11 +1,14 @@
 """`sample` and `filter_logits`."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _draw, _primitive, _rows, _source
+from . import _draw, _source
+from ._arguments import checks
 from ._arguments.call import Call
 from ._arguments.convert import compiled
 from ._logits import Logits
@@ -24,6 +27,7 @@ def sample(
     bitmask: ArrayLike | None = None,
     temperature_last: bool = False,
     shape: Sequence[int] | None = None,
+    replace: bool = True,
     mode: Mode | None = None,
     vocab_axis: Hashable | None = None,
     implementation: Implementation | None = None,
@@ -45,6 +49,7 @@ def sample(
             Or booleans, one for each token.
         temperature_last: top-p and min-p weigh at temperature 1.
         shape: `(n, *batch)` draws n times from each row.
+        replace: if False, those n tokens are distinct. Where fewer are kept, the rest are -1.
         mode: "low" or "high", the noise's range, as in `jax.random.categorical`. "cdf" draws from
             the same distribution with one 64-bit number a row. It is faster and has an exact tail,
             but its token is not `categorical`'s.
@@ -64,12 +69,35 @@ def sample(
         bitmask=bitmask,
         temperature_last=temperature_last,
     )
-    return _sample(call.with_draws(key, shape, mode).asking("token"))
+    if checks.choice("replace", replace, (False, True)):
+        return _sample(call.with_draws(key, shape, mode).asking("token"))
+    return _sample_without_replacement(call.with_draws(key, None, mode), shape)
 
 
 @compiled
 def _sample(operands: Arrays, request: Request) -> jax.Array:
     return _draw.solve(operands, request)["token"]
+
+
+def _sample_without_replacement(call: Call, shape: Sequence[int] | None) -> jax.Array:
+    if call.request.noise.mode == "cdf":
+        raise ValueError('mode is "cdf"; with replace=False it must be "low" or "high"')
+    batch = call.request.batch
+    shape = batch if shape is None else checks.sizes("shape", shape)
+    draws = shape[: max(len(shape) - len(batch), 0)]
+    count = math.prod(draws)
+    if (*draws, *batch) != shape or jax.export.is_symbolic_dim(count) or count > call.vocab:
+        raise ValueError(
+            f"shape is {shape}; with replace=False it must be a fixed number of draws, at most "
+            f"V = {call.vocab}, and then the batch shape {batch}"
+        )
+    tokens = _distinct_tokens(call.with_options(top_n=count).asking())
+    return jnp.moveaxis(tokens, -1, 0).reshape(shape)
+
+
+@compiled
+def _distinct_tokens(operands: Arrays, request: Request) -> jax.Array:
+    return _draw.without_replacement(operands, request)
 
 
 def filter_logits(
@@ -96,10 +124,9 @@ def filter_logits(
         bitmask=bitmask,
         temperature_last=temperature_last,
     )
-    return _filter_logits(call.asking(*_rows.cut_results(call.request)))
+    return _filter_logits(call.asking())
 
 
 @compiled
 def _filter_logits(operands: Arrays, request: Request) -> jax.Array:
-    operands = _source.for_primitive(operands, request)
-    return _rows.z_after_cut(operands, request, _primitive.solve(operands, request))
+    return _draw.filtered(_source.with_head_applied(operands, request), request)

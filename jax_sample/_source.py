@@ -48,10 +48,6 @@ def with_allowed_in_bitmask(operands: Arrays, request: Request) -> Arrays:
     return without(operands, "allowed") | {"bitmask": bitmask}
 
 
-def for_primitive(operands: Arrays, request: Request) -> Arrays:
-    return with_allowed_in_bitmask(with_head_applied(operands, request), request)
-
-
 def only(operands: Arrays, *names: str) -> Arrays:
     return {name: array for name, array in operands.items() if name in names}
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _noise, _primitive, _rows, _source
+from . import _edits, _noise, _primitive, _rows, _source
 from ._arguments import checks
 from ._arguments.call import Call
 from ._arguments.convert import compiled
-from ._arguments.table import SETTINGS
+from ._arguments.table import LOGITS_PARTS, PENALTIES, SETTINGS
 from ._logits import Logits
 from ._noise import Mode
 from ._request import Arrays, Implementation, Request
@@ -54,8 +54,8 @@ def verify_draft(
         draft_logits: `[..., K, V]`, the distribution that the draft was really drawn from, its own
             filters included. Its vocabulary may be smaller. None is a deterministic draft.
 
-    Settings are per sequence, and `bitmask` and `allowed` are per position; otherwise they are
-    `sample`'s. `mode` matters only to the token that is drawn.
+    Settings are per sequence, and so are `Penalties`. `bitmask`, `allowed` and `bias` are per
+    position. Otherwise they are `sample`'s. `mode` matters only to the last draw.
 
     Returns:
         `tokens[..., K + 1]`, which is -1 after the drawn one, and `num_accepted`. Both are all -1
@@ -71,6 +71,8 @@ def verify_draft(
         temperature_last=temperature_last,
     )
     *batch, positions, _ = call.inputs["logits"].shape
+    if positions == 0:
+        raise ValueError("target_logits has no positions; it must be [..., K + 1, V]")
     shape = (*batch, positions - 1)
     tokens = checks.integers("draft_tokens", draft_tokens)
     if tokens.shape != shape:
@@ -79,11 +81,12 @@ def verify_draft(
     if draft_logits is None:
         return _verify_draft(call, None)
 
-    draft = Call.of(draft_logits, implementation, name="draft_logits")
+    draft = Call.of(draft_logits, implementation, name="draft_logits", by_sequence=True)
     draft = draft.split_over(call.request.vocab_axis).asking()
-    if draft.request.batch != shape or draft.vocab > call.vocab:
+    rows = draft.inputs["logits"].shape[:-1]
+    if rows != shape or draft.vocab > call.vocab:
         raise ValueError(
-            f"draft_logits has shape {(*draft.request.batch, draft.vocab)}; these target_logits "
+            f"draft_logits has shape {(*rows, draft.vocab)}; these target_logits "
             f"need {(*shape, call.vocab)}, or fewer tokens"
         )
     inputs = {f"draft_{name}": value for name, value in draft.inputs.items()}
@@ -94,10 +97,12 @@ def verify_draft(
 @compiled
 def _verify_draft(operands: Arrays, request: Request, of_draft: Request | None) -> VerifiedDraft:
     """`of_draft` describes the draft's logits, if there are any."""
-    operands = _source.for_primitive(jax.lax.stop_gradient(operands), request)
+    operands = jax.lax.stop_gradient(operands)
+    tokens, draft = operands["draft_tokens"], _draft_operands(operands)
+    operands = _source.without(operands, *(f"draft_{name}" for name in draft))
+    operands, request = _for_each_position(operands, request, tokens)
     if of_draft is not None:
-        draft = _source.for_primitive(_draft_operands(operands), of_draft)
-        operands = _source.without(operands, "draft_head", "draft_allowed")
+        draft, of_draft = _for_each_position(draft, of_draft, tokens)
         operands |= {f"draft_{name}": array for name, array in draft.items()}
     verify = functools.partial(_verify_whole_rows, of_draft=of_draft)
     if request.vocab_axis is None:
@@ -105,8 +110,28 @@ def _verify_draft(operands: Arrays, request: Request, of_draft: Request | None) 
     return shards.with_whole_rows(verify, operands, request)
 
 
+def _for_each_position(
+    operands: Arrays, request: Request, draft_tokens: jax.Array
+) -> tuple[Arrays, Request]:
+    """Applies the parts of a `Logits`. A position counts the drafted tokens before it too."""
+    operands = _source.with_head_applied(operands, request)
+    if "output_tokens" in operands:
+        sequence_axes, rows = draft_tokens.ndim - 1, operands["logits"].shape[:-1]
+        of_sequence = _source.only(operands, "output_tokens", "prompt_tokens", *PENALTIES)
+        operands = operands | {n: jnp.expand_dims(x, sequence_axes) for n, x in of_sequence.items()}
+        shape = (*rows, draft_tokens.shape[-1])
+        position, drafted_at = (
+            jax.lax.broadcasted_iota(jnp.int32, shape, len(rows) + at) for at in (-1, 0)
+        )
+        earlier = jnp.where(drafted_at < position, draft_tokens[..., None, :], -1)
+        output = operands["output_tokens"]
+        output = jnp.broadcast_to(output, (*rows, output.shape[-1]))
+        operands["output_tokens"] = jnp.concatenate([output, earlier], -1)
+    return _edits.applied(operands, request)
+
+
 def _draft_operands(operands: Arrays) -> Arrays:
-    names = ("logits", "head", "allowed", "bitmask")
+    names = (*LOGITS_PARTS, "bitmask")
     return {name: operands[f"draft_{name}"] for name in names if f"draft_{name}" in operands}
 
 

@@ -124,8 +124,17 @@ def rows(logits, wide=False, **filters):
     ]
 
 
-def final_logits(values, head=None, dtype=np.float32, soft_cap=None, vocab_size=None, allowed=None):
-    """`Logits(...).array()` for `[B, V]`, with `allowed` as `[B, S]`."""
+def final_logits(
+    values,
+    head=None,
+    dtype=np.float32,
+    soft_cap=None,
+    vocab_size=None,
+    allowed=None,
+    bias=None,
+    penalties=None,
+):
+    """`Logits(...).array()` for `[B, V]`, with a list and penalties for each row."""
     logits = np.asarray(values).astype(np.float64)
     if head is not None:
         logits = (logits @ head.astype(np.float64)).astype(dtype).astype(np.float64)
@@ -137,7 +146,33 @@ def final_logits(values, head=None, dtype=np.float32, soft_cap=None, vocab_size=
         is_listed = np.isin(np.arange(len(row)), tokens)
         if is_listed.any():
             row[~is_listed] = -np.inf
+    for at, row in enumerate(logits):
+        if bias is not None:
+            add_bias(row, bias[0][at], bias[1][at])
+        if penalties is not None:
+            penalise(row, **{name: field[at] for name, field in vars(penalties).items()})
     return logits
+
+
+def add_bias(row, tokens, values):
+    for token in set(tokens) & set(range(len(row))):
+        own = np.float64(values[tokens == token])
+        if np.isnan(own).any():
+            row[token] = np.nan
+        elif -np.inf in own or row[token] == -np.inf:
+            row[token] = -np.inf
+        else:
+            row[token] += own.sum()
+
+
+def penalise(row, output_tokens, prompt_tokens, repetition, presence, frequency):
+    if not (repetition > 0 and np.isfinite([repetition, presence, frequency]).all()):
+        row[:] = np.nan
+        return
+    for token in {*output_tokens, *prompt_tokens} & set(range(len(row))):
+        count = (output_tokens == token).sum()
+        row[token] = row[token] / repetition if row[token] > 0 else row[token] * repetition
+        row[token] -= frequency * count + presence * (count > 0)
 
 
 def is_exact_in_float32(z, top_p):

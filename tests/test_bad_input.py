@@ -15,6 +15,7 @@ GOOD = {
     "sample": {"key": KEY, "logits": LOGITS},
     "sample_with_logprobs": {"key": KEY, "logits": LOGITS, "kind": "raw"},
     "log_prob": {"logits": LOGITS, "tokens": TOKENS, "kind": "raw"},
+    "top_tokens": {"logits": LOGITS, "n": 2},
     "score": {"logits": LOGITS, "tokens": TOKENS, "kind": "raw"},
     "random_sample": {"logits": LOGITS, "random_val": 0.5},
     "apply_penalties": {"logits": LOGITS, "output_counts": np.zeros(40, np.int32)},
@@ -58,6 +59,7 @@ BAD = {
             np.zeros((), np.int32),
             5,
         ],
+        "replace": [None, "no"],
         "temperature_last": ["yes", None],
         "shape": [5, (5,), (3, 2), (-1, 2, 3), (1.5, 2, 3), (2**31, 2, 3)],
         "mode": ["highest", "LOW", 1],
@@ -66,6 +68,7 @@ BAD = {
     },
     "sample_with_logprobs": {"kind": ["processed", None], "top_n": [-1, 41, 1.0, True]},
     "log_prob": {"kind": ["logits"], "tokens": [TOKENS.astype(np.float32), TOKENS[0], TOKENS.T, 3]},
+    "top_tokens": {"n": [-1, 41, 2.0]},
     "score": {
         "kind": [None],
         "top_n": [41],
@@ -129,6 +132,11 @@ def test_the_good_arguments_are_good(function):
         *(("vocab_size", {"vocab_size": size}) for size in (0, 41, 5.0, jnp.int32(5))),
         *(("soft_cap", {"soft_cap": cap}) for cap in (0, -1, np.inf, np.nan, True, jnp.float32(5))),
         *(("allowed", {"allowed": x}) for x in (LOGITS > 0, TOKENS, 3, [[1], [1, 2]])),
+        *(("bias", {"bias": x}) for x in ({1: 2.0}, ([1], [1.0, 2.0]), ([1.5], [1]), ([1], ["a"]))),
+        ("penalties", {"penalties": {"presence": 1}}),
+        ("output_tokens", {"penalties": jax_sample.Penalties(TOKENS, presence=1)}),
+        ("prompt_tokens", {"penalties": jax_sample.Penalties([1], [0.5], presence=1)}),
+        ("repetition", {"penalties": jax_sample.Penalties([1], repetition=0)}),
     ],
 )
 def test_the_error_names_the_field_of_logits(name, fields):
@@ -153,4 +161,4 @@ def test_a_vocabulary_of_2_to_the_31():
 
 def test_only_the_contract_is_exported():
     public = {name for name in dir(jax_sample) if not name.startswith("_")}
-    assert public == set(jax_sample.__all__) == {*GOOD, "filter_logits", "Logits"}
+    assert public == set(jax_sample.__all__) == {*GOOD, "filter_logits", "Logits", "Penalties"}

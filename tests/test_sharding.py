@@ -26,12 +26,16 @@ def every_function(implementation, words, logits, top_p):
     pair = jnp.stack([logits, -logits], 1)
     score = functools.partial(jax_sample.log_prob, tokens=report.token, kind="filtered", **options)
     restricted = jax_sample.Logits(logits, soft_cap=9, vocab_size=300, allowed=report.top_tokens)
+    penalties = jax_sample.Penalties(report.top_tokens, [5, 6], presence=top_p, repetition=1.5)
+    edited = jax_sample.Logits(logits, bias=(report.top_tokens, [1, 2, 3]), penalties=penalties)
     scores = functools.partial(
         jax_sample.score, tokens=report.top_tokens, kind="tempered", top_n=2, **options
     )
     return [
         report,
         scores(restricted),
+        jax_sample.top_tokens(edited, 3, implementation=implementation),
+        jax_sample.sample(words, logits, shape=(3, len(logits)), replace=False, **options).T,
         jax.grad(lambda x: scores(x).logprob.sum() + scores(x).entropy.sum())(logits),
         jax_sample.sample(words, restricted, shape=(64, len(logits)), mode="cdf", **options).T,
         jax_sample.sample(words, logits, shape=(3, len(logits)), mode="high", **options).T,

@@ -33,10 +33,10 @@ class Call(NamedTuple):
         cls, logits: Any, implementation: Any, name: str = "logits", by_sequence: bool = False
     ) -> "Call":
         """With `by_sequence`, the logits' last batch axis holds positions that share settings."""
-        inputs, options = unpack(name, logits)
+        inputs, options = unpack(name, logits, by_sequence)
         shape = inputs["logits"].shape
-        if by_sequence and (len(shape) < 2 or shape[-2] == 0):
-            raise ValueError(f"{name} has shape {shape}; it must be [..., K + 1, V]")
+        if by_sequence and len(shape) < 2:
+            raise ValueError(f"{name} has shape {shape}; it must be [..., positions, V]")
         checks.choice("implementation", implementation, (None, *get_args(Implementation)))
         batch = checks.batch(shape[:-2] if by_sequence else shape[:-1])
         request = Request.new(batch, implementation=implementation, **options)

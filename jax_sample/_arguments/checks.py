@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._request import Shape
-from .table import INPUTS
+from .table import INPUTS, Range
 
 LOGIT_DTYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 INT32_MAX = 2**31 - 1
@@ -89,7 +89,7 @@ def setting(name: str, value: Any, batch: Shape, logits_rank: int) -> Any:
     if INPUTS[name].dtype == jnp.int32:
         numbers = integers(name, value, or_whole_floats=True)
     else:
-        numbers = _floats(name, value)
+        numbers = floats(name, value, INPUTS[name].range)
     shape = numbers.shape
     if len(batch) < len(shape) <= logits_rank and set(shape[len(batch) :]) == {1}:
         numbers = numbers.reshape(shape[: len(batch)])  # It was made to broadcast with the logits.
@@ -99,6 +99,14 @@ def setting(name: str, value: Any, batch: Shape, logits_rank: int) -> Any:
             f"{batch} with every axis full or 1"
         )
     return numbers
+
+
+def penalties(given: dict[str, Any], batch: Shape, logits_rank: int) -> dict[str, Any]:
+    """All three, with the default for one that is None."""
+    return {
+        name: setting(name, INPUTS[name].default if value is None else value, batch, logits_rank)
+        for name, value in given.items()
+    }
 
 
 def _as_array(name: str, value: Any) -> Any:
@@ -121,7 +129,7 @@ def _is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def _floats(name: str, value: Any) -> Any:
+def floats(name: str, value: Any, allowed: Range | None = None) -> Any:
     numbers = _as_array(name, value)
     if not (_is_float(numbers.dtype) or jnp.issubdtype(numbers.dtype, jnp.integer)):
         raise TypeError(
@@ -131,7 +139,7 @@ def _floats(name: str, value: Any) -> Any:
         return numbers
     with np.errstate(over="ignore"):
         rounded = numbers.astype(np.float32)
-    if allowed := INPUTS[name].range:
+    if allowed:
         # Rounding can carry a number into its range, as -1e-60, or out of it, as 1e40.
         fine = allowed.contains(numbers.astype(np.float64)) & allowed.contains(rounded)
         if not fine.all():

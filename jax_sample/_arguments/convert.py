@@ -14,7 +14,7 @@ from .._request import Arrays, Request
 from .._sharding.mesh import run_on_mesh
 from .call import Call
 from .checks import INT32_MAX
-from .table import HEADS, INPUTS, SETTINGS
+from .table import HEADS, INPUTS
 
 Result = TypeVar("Result")
 
@@ -33,7 +33,7 @@ def compiled(body: Callable[..., Result]) -> Callable[..., Result]:
     jitted = jax.jit(convert_and_run, static_argnums=range(1, body.__code__.co_argcount))
 
     def run(call: Call, *static: Any) -> Result:
-        with sending_settings(x for name, x in call.inputs.items() if name not in SETTINGS):
+        with sending_settings(x for name, x in call.inputs.items() if INPUTS[name].default is None):
             return jitted(call.inputs, call.request, *static)
 
     return run
@@ -56,8 +56,7 @@ def _operands(inputs: dict[str, Any], batch_rank: int) -> Arrays:
         array = _cast(name, value, keep_float64)
         if name in HEADS.values():
             rank = 0
-        elif name in ("bitmask", "allowed", "draft_allowed"):
-            # In `verify_draft` these follow the positions too, which are not part of the batch.
+        elif INPUTS[name].by_position:
             rank = max(batch_rank + 1, inputs["logits"].ndim)
         else:
             rank = batch_rank + (INPUTS[name].width != 1)

@@ -33,6 +33,7 @@ class Input:
     width: int | None = 1  # The number of values for each row. None is any number.
     default: float | None = None  # Only a setting has one. It stands in when the array is absent.
     range: Range | None = None
+    by_position: bool = False  # Whether, in `verify_draft`, it has the logits' axis of positions.
 
     def admits(self, values: Any) -> Any:
         return self.range.contains(values) if self.range else jnp.ones_like(values, bool)
@@ -49,7 +50,7 @@ class Result:
 
 OPERANDS = {
     "logits": Input(None, width=None),
-    "bitmask": Input(jnp.int32, width=None),
+    "bitmask": Input(jnp.int32, width=None, by_position=True),
     "key": Input(jnp.uint32, width=2),
     # A row's number in the array of noise, and that array's count of rows. See `Noise.place`.
     "noise_place": Input(jnp.uint32, width=2),
@@ -64,18 +65,30 @@ OPERANDS = {
 }
 SETTINGS = tuple(name for name, operand in OPERANDS.items() if operand.default is not None)
 
-# The operands, and the arguments that plain JAX deals with before or after the primitive.
-INPUTS = OPERANDS | {
-    "head": Input(None, width=None),
-    "allowed": Input(jnp.int32, width=None),
-    "tokens": Input(jnp.int32),
-    "draft_logits": Input(None, width=None),
-    "draft_head": Input(None, width=None),
-    "draft_allowed": Input(jnp.int32, width=None),
-    "draft_tokens": Input(jnp.int32, width=None),
+# The parts of a `Logits` that plain JAX deals with before the primitive.
+PENALTIES = {
     "repetition": Input(jnp.float32, default=1, range=POSITIVE),
     "presence": Input(jnp.float32, default=0, range=FINITE),
     "frequency": Input(jnp.float32, default=0, range=FINITE),
+}
+EDITS = PENALTIES | {
+    "bias_tokens": Input(jnp.int32, width=None, by_position=True),
+    "bias_values": Input(jnp.float32, width=None, by_position=True),
+    "output_tokens": Input(jnp.int32, width=None),
+    "prompt_tokens": Input(jnp.int32, width=None),
+}
+LOGITS_PARTS = EDITS | {
+    "logits": OPERANDS["logits"],
+    "head": Input(None, width=None),
+    "allowed": Input(jnp.int32, width=None, by_position=True),
+}
+
+INPUTS = {
+    **OPERANDS,
+    **LOGITS_PARTS,
+    **{f"draft_{name}": part for name, part in LOGITS_PARTS.items()},
+    "draft_tokens": Input(jnp.int32, width=None),
+    "tokens": Input(jnp.int32),
 }
 # With its head, an input of logits holds hidden states instead. Only a head has no batch axes.
 HEADS = {"logits": "head", "draft_logits": "draft_head"}

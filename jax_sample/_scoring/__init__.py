@@ -8,8 +8,8 @@ gradient.py   the derivatives, which both of those use
 import jax
 import jax.numpy as jnp
 
-from .. import _rows, _source
-from .._arguments.table import SETTINGS
+from .. import _edits, _rows, _source
+from .._arguments.table import EDITS, SETTINGS
 from .._batch import Repeats
 from .._request import Arrays, Request
 from . import head, stored
@@ -18,13 +18,16 @@ from . import head, stored
 def solve(operands: Arrays, request: Request) -> Arrays:
     """The request's results. `scored_logprobs` and `entropy` are differentiable."""
     if request.kind == "raw":
-        operands = _source.without(operands, "allowed")
-    operands = _source.with_allowed_in_bitmask(operands, request)
+        operands = _source.without(operands, "allowed", *EDITS)
+    has_edits = _edits.are_in(operands)
+    if not has_edits:  # Edits wait for logits that are stored, and `allowed` comes before them.
+        operands = _source.with_allowed_in_bitmask(operands, request)
     if request.kind != "filtered":
         operands = _without_filters(operands, request)
         request = request.but(all_greedy=False, top_k_bound=None)
     # The backward pass needs these results, and what nothing reads is dropped later.
-    needed = (*stored.statistics(request), "scored_logprobs")
+    statistics = stored.statistics(_edits.after_edits(request) if has_edits else request)
+    needed = (*statistics, "scored_logprobs")
     everything = request.but(
         results=tuple(dict.fromkeys((*needed, *request.results))),
         num_scored=operands["scored_tokens"].shape[-1],

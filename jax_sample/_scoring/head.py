@@ -1,7 +1,7 @@
 """Scores tokens on `hidden @ head`, whose logits never exist whole in either pass.
 
 It goes through slices of the vocabulary, so that each slice of the head's gradient is written once.
-Only "filtered" goes through slices of the rows instead, because its cut needs a row whole.
+A cut needs a row whole and edits need it stored, so those go through slices of the rows instead.
 """
 
 import functools
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from .. import _batch, _partials, _primitive, _source
+from .. import _batch, _edits, _partials, _primitive, _source
 from .._partials import Columns
 from .._request import Arrays, Request
 from .._sharding import mesh, shards
@@ -30,7 +30,7 @@ _MOST_RUNS = 64
 
 
 def solve(operands: Arrays, request: Request) -> Arrays:
-    if request.kind == "filtered":
+    if request.kind == "filtered" or _edits.are_in(operands):
         return _solve_in_slices_of_rows(operands, request)
     others = _source.without(operands, "logits", "head")
     # Under shard_map, the transpose of this sums each gradient over the devices that share it.

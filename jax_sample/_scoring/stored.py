@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .. import _partials, _primitive, _rows, _source
+from .. import _edits, _partials, _primitive, _rows, _source
 from .._request import Arrays, Request
 from .._sharding import shards
 from . import gradient
@@ -20,6 +20,7 @@ def statistics(request: Request) -> tuple[str, ...]:
 def solve(operands: Arrays, request: Request) -> Arrays:
     if request.vocab_axis is not None and request.kind == "filtered":
         return shards.with_whole_rows(solve, operands, request)
+    operands, request = _edits.applied(operands, request)
     return _solve(request, operands["logits"], _source.without(operands, "logits"))
 
 

@@ -1,0 +1,36 @@
+"""`top_tokens`, for beam search and distillation."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from . import _edits, _primitive, _source
+from ._arguments import checks
+from ._arguments.call import Call
+from ._arguments.convert import compiled
+from ._logits import Logits
+from ._request import Arrays, Implementation, Request
+
+
+def top_tokens(
+    logits: ArrayLike | Logits,
+    n: int,
+    *,
+    bitmask: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """The first `n` tokens of each row, by logit and then by lower index, as int32 `[..., n]`.
+
+    `n` is static, from 0 to V. The other arguments are `sample`'s. An invalid row is all -1.
+    """
+    call = Call.of(logits, implementation).with_filters(bitmask=bitmask)
+    call = call.with_options(top_n=checks.static_integer("n", n, 0, call.vocab))
+    return _top_tokens(call.asking())
+
+
+@compiled
+def _top_tokens(operands: Arrays, request: Request) -> jax.Array:
+    if not request.top_n:
+        return jnp.zeros((*request.batch, 0), jnp.int32)
+    operands, request = _edits.applied(_source.with_head_applied(operands, request), request)
+    return _primitive.solve(operands, request.but(results=("row_max", "top_tokens")))["top_tokens"]
