@@ -1,11 +1,11 @@
 """Applies the request's part of a `Logits`: `allowed`, and then the edits, a bias and penalties.
 
 `allowed` only joins the bitmask. Edits change the order of the logits, so they are made in a
-float32 copy. They touch the listed tokens alone, and each once, so that results repeat bit for bit.
+float32 copy. No floats are added by a scatter, whose order varies, so results repeat bit for bit.
 """
 
 import functools
-from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -69,9 +69,10 @@ def _biased(logits: jax.Array, positions: jax.Array, values: jax.Array) -> jax.A
 
     ordered = jax.lax.sort(jnp.broadcast_arrays(positions, values), num_keys=1)
     positions, totals = jax.lax.associative_scan(add_repeats, list(ordered), axis=logits.ndim - 1)
-    return _with_edited(
-        logits, positions, lambda x: jnp.where(totals == -jnp.inf, -jnp.inf, add(x, totals))
-    )
+    # A token's last entry holds its total.
+    is_last = positions != jnp.concatenate([positions[..., 1:], ~positions[..., -1:]], -1)
+    biased = jnp.where(totals == -jnp.inf, -jnp.inf, add(_rows.take(logits, positions), totals))
+    return _scattered(logits, jnp.where(is_last, positions, -1), biased, "set")
 
 
 def _penalised_in_lists(
@@ -79,40 +80,26 @@ def _penalised_in_lists(
 ) -> jax.Array:
     rows = logits.shape[:-1]
     lists = [operands[name] for name in ("output_tokens", "prompt_tokens") if name in operands]
-    tokens = jnp.concatenate([jnp.broadcast_to(x, (*rows, x.shape[-1])) for x in lists], -1)
-    is_output = (_rows.token_indices(tokens) < lists[0].shape[-1]).astype(jnp.int32)
-    positions, is_output = jax.lax.sort(
-        jnp.broadcast_arrays(columns.positions(tokens), is_output), num_keys=1, is_stable=False
-    )
-    # At a token's last entry, its count is the running count less that before its first entry.
-    running = jnp.cumsum(is_output, -1, dtype=jnp.int32)
-    is_first = positions != jnp.roll(positions, 1, -1)
-    counts = running - jax.lax.cummax(jnp.where(is_first, running - is_output, 0), len(rows))
+    lists = [jnp.broadcast_to(columns.positions(x), (*rows, x.shape[-1])) for x in lists]
+    counts = _scattered(jnp.zeros_like(logits, jnp.int32), lists[0], jnp.ones_like(lists[0]), "add")
+    seen = jnp.concatenate(lists, -1)
 
     penalties = {name: operands[name][..., None] for name in PENALTIES}
     valid = are_valid(penalties)
     # An invalid penalty would turn its row's zero gradient into NaN.
     penalties = {name: jnp.where(valid, penalty, 1) for name, penalty in penalties.items()}
-    edit = functools.partial(
-        penalised, counts=counts.astype(jnp.float32), seen=jnp.array(True), **penalties
-    )
-    return jnp.where(valid, _with_edited(logits, positions, edit), jnp.nan)
+    counts = _rows.take(counts, seen).astype(jnp.float32)
+    # Every entry of a token gets the same value, so it does not matter which is written last.
+    values = penalised(_rows.take(logits, seen), counts, jnp.array(True), **penalties)
+    return _scattered(jnp.where(valid, logits, jnp.nan), jnp.where(valid, seen, -1), values, "set")
 
 
-def _with_edited(
-    logits: jax.Array, positions: jax.Array, edit: Callable[[jax.Array], jax.Array]
+def _scattered(
+    rows: jax.Array, positions: jax.Array, values: jax.Array, how: Literal["set", "add"]
 ) -> jax.Array:
-    """Edits the logits at ascending `positions`. Of equal ones the last counts, and -1 is none."""
-    count = positions.shape[-1]
-    if count == 0:
-        return logits
-    entry = _rows.token_indices(positions)
-    is_last = (positions != jnp.roll(positions, -1, -1)) | (entry == count - 1)
-    # The other entries go to distinct places past the row's end, which drops them.
-    targets = jnp.where(is_last & (positions >= 0), positions, logits.shape[-1] + entry)
+    """Updates each row at its own positions. Position -1 is none."""
 
-    def set_in_row(row: jax.Array, targets: jax.Array, values: jax.Array) -> jax.Array:
-        return row.at[targets].set(values, mode="drop", unique_indices=True)
+    def update_row(row: jax.Array, positions: jax.Array, values: jax.Array) -> jax.Array:
+        return getattr(row.at[positions], how)(values, mode="drop", wrap_negative_indices=False)
 
-    edited = edit(_rows.take(logits, positions))
-    return jnp.vectorize(set_in_row, signature="(v),(m),(m)->(v)")(logits, targets, edited)
+    return jnp.vectorize(update_row, signature="(v),(m),(m)->(v)")(rows, positions, values)
