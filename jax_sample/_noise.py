@@ -111,7 +111,8 @@ def _hash(key: jax.Array, high: Any, low: Any) -> list[jax.Array]:
         jnp.asarray(high, jnp.uint32),
         jnp.asarray(low, jnp.uint32),
     )
-    # Threefry's CPU lowering needs its operands alike in shape, and under vmap and shard_map.
-    # Mixing them into one array of zeros gives that, and XLA folds it away.
+    # Threefry's CPU lowering needs its operands alike in rank, and under vmap and shard_map. Mixing
+    # in zeros gives that, and XLA folds them away. The key stays narrow, since a loop carries it.
     zeros = (words[0] | words[2] | words[3]) & 0
-    return list(threefry2x32_p.bind(*(word | zeros for word in words)))
+    narrow_key = (word | zeros[..., :1] for word in words[:2])
+    return list(threefry2x32_p.bind(*narrow_key, *(word | zeros for word in words[2:])))
