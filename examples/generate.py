@@ -107,17 +107,21 @@ def checked_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
+def load_model(model: str) -> tuple[gpt2.Weights, Any]:
+    try:
+        return gpt2.load_weights(model), gpt2.load_tokenizer(model)
+    except Exception as error:  # The Hub, safetensors and tokenizers share no narrower type.
+        reason = str(error).partition("\n")[0]
+        sys.exit(f"error: cannot load {model} as a GPT-2 folder or Hub name: {reason}")
+
+
 def load(model: str, text: str, room: int) -> tuple[gpt2.Weights, Any, jax.Array]:
     """The weights, the tokenizer and the prompt's tokens, which `room` more must fit behind."""
     if not text:
         sys.exit("error: the prompt is empty")
     if text.encode(errors="replace").decode() != text:
         sys.exit("error: the prompt is not valid UTF-8")
-    try:
-        weights, tokenizer = gpt2.load_weights(model), gpt2.load_tokenizer(model)
-    except Exception as error:  # The Hub, safetensors and tokenizers share no narrower type.
-        reason = str(error).partition("\n")[0]
-        sys.exit(f"error: cannot load {model} as a GPT-2 folder or Hub name: {reason}")
+    weights, tokenizer = load_model(model)
     prompt, context = tokenizer.encode(text).ids, len(weights["wpe.weight"])
     if len(prompt) + room > context:
         sys.exit(

@@ -151,6 +151,133 @@ def test_a_model_accepts_all_of_its_own_drafts(folder):
     assert acceptance == 1
 
 
+def serve(*arguments):
+    responses = map(json.loads, output("serve", *arguments).splitlines())
+    return {response["id"]: response for response in responses}
+
+
+def test_serving_obeys_each_field_of_the_sample_requests():
+    require(GPT2)
+    responses = serve()
+    text = {name: response["text"] for name, response in responses.items()}
+    assert len(text) == 7
+    assert GREEDY[0] + text["greedy"] == GREEDY_TEXT
+    assert text["goes on"].startswith(text["greedy"] + "\n")
+    assert [responses[x]["finish_reason"] for x in ("greedy", "goes on")] == ["stop", "length"]
+    assert text["repeats"].count("cats") == 6
+    assert text["penalised"].count("cats") == 0
+    assert responses["one sentence"]["finish_reason"] == "stop"
+    assert not {".", "\n"} & set(text["one sentence"])
+    # The bias decides the token, and leaves the log-probabilities as transformers gives them.
+    (entry,) = responses["yes or no"]["logprobs"]
+    assert [x["token"] for x in entry["top_logprobs"]] == [" Yes", " No"]
+    assert (entry["token"], entry["logprob"]) == (" No", pytest.approx(-2.1554, abs=1e-3))
+
+
+def test_a_request_gets_the_same_response_alone_and_in_any_batch(import_example, folder):
+    server, parse = import_example("serve"), import_example("request_file").parse
+    weights, tokenizer = import_example("generate").load_model(str(folder))
+    common = {"prompt": "Once upon a", "max_tokens": 6, "logprobs": 1, "logit_bias": {"11": 1}}
+    own = [
+        {"seed": 0, "top_p": 0.95, "temperature": 2},
+        {"seed": 2**32, "top_p": 0.95, "temperature": 2},
+        {"seed": -1, "prompt": "A", "top_k": 50, "frequency_penalty": 2, "max_tokens": 9},
+        {"seed": 3, "logit_bias": {"50256": 100}, "min_tokens": 2},
+        {"seed": 4, "logit_bias": {"1400": 100}, "min_tokens": 2, "stop": "o N", "min_p": 0.1},
+    ]
+    requests = [parse(common | fields, number) for number, fields in enumerate(own)]
+
+    def responses(requests):
+        sequences = [server.Sequence(r, tokenizer.encode(r.prompt).ids) for r in requests]
+        return {r["id"]: r for r in server.serve(weights, tokenizer, sequences, 3, 16)}
+
+    together = responses(requests)
+    with jax.no_tracing():  # The one compiled step serves them all.
+        assert responses(requests[::-1]) == together
+        for request in requests:
+            assert responses([request]) == {request.id: together[request.id]}
+    assert together[0]["text"] != together[1]["text"]
+    assert (len(together[3]["logprobs"]), together[3]["finish_reason"]) == (2, "stop")
+    assert together[4]["text"] == " No N"
+
+
+FIRST = {"id": "a", "prompt": "Caf\xe9", "seed": 1, "max_tokens": 5, "logprobs": 2, "stop": ["."]}
+SECOND = {"id": "b", "prompt": "[1], {2}", "seed": 2, "logit_bias": {"7": -100}}
+CHAT_STYLE = {"max_completion_tokens": 5.0, "max_tokens": None, "logprobs": True, "top_logprobs": 2}
+DEFAULTS = {
+    "model": "gpt2",
+    "n": 1,
+    "echo": False,
+    "stream": True,
+    "top_p": None,
+    "logprobs": False,
+}
+
+
+def lines(*requests, end="\n", **options):
+    return "".join(json.dumps(x, ensure_ascii=False, **options) + end for x in requests)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (lines(FIRST, SECOND, end="\r\n\r\n"), "utf-8-sig"),
+        (lines(FIRST, SECOND), "utf-16"),
+        (lines(FIRST, SECOND, indent=2, end=",\n"), "utf-8"),
+        (lines([FIRST, SECOND], indent=2), "utf-8"),
+        (lines(*({"custom_id": x["id"], "body": x | {"id": 0}} for x in (FIRST, SECOND))), "utf-8"),
+        (lines(FIRST | CHAT_STYLE | {"stop": "."}, SECOND | DEFAULTS), "utf-8"),
+    ],
+    ids=["windows", "utf-16", "indented", "array", "batch api", "other spellings"],
+)
+def test_request_files_as_people_write_them(import_example, tmp_path, text, encoding):
+    reader = import_example("request_file")
+    (tmp_path / "requests").write_bytes(text.encode(encoding))
+    assert reader.read(tmp_path / "requests") == [
+        reader.Request("a", "Caf\xe9", ["."], {}, seed=1, logprobs=2, max_tokens=5),
+        reader.Request("b", "[1], {2}", [], {7: -100.0}, seed=2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": None}, "prompt is missing"),
+        ({"prompt": ["a", "b"]}, 'prompt is ["a", "b"]; it must be one string'),
+        ({"prompt": "\ud800"}, "it must be one string of valid Unicode"),
+        ({"messages": []}, 'give a "prompt" in place of "messages"'),
+        ({"temprature": 1}, 'did you mean "temperature"?'),
+        ({"temperature": "0.7"}, 'temperature is "0.7"; it must be a number from 0 to 2'),
+        ({"top_p": 95}, "top_p is 95; it must be a number from 0 to 1"),
+        ({"top_p": float("nan")}, "top_p is NaN"),
+        ({"max_tokens": float("inf")}, "max_tokens is Infinity; it must be a whole number of 1"),
+        ({"seed": 1.5}, "seed is 1.5; it must be a whole number"),
+        ({"min_tokens": 20}, "min_tokens is 20; it must be at most max_tokens, 16"),
+        ({"logit_bias": {"cat": 1}}, 'a key of logit_bias is "cat"'),
+        ({"logit_bias": {"50257": 1}}, "a token's number, from 0 to 50256"),
+        ({"top_logprobs": 2}, 'top_logprobs needs "logprobs": true'),
+        ({"n": 2}, "n is 2; it must be 1"),
+    ],
+)
+def test_a_bad_request_is_named_with_its_line(import_example, tmp_path, fields, message):
+    (tmp_path / "requests").write_text(f"{json.dumps(SECOND)}\n\n{json.dumps(SECOND | fields)}")
+    with pytest.raises(ValueError, match=f"line 3: .*{re.escape(message)}"):
+        import_example("request_file").read(tmp_path / "requests")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[]", "it holds no request"),
+        ("\n{'prompt': 'a'}", "double quotes: line 2"),
+        ('{"prompt": "a", "max_tokens": 128}', "line 1: 1 prompt tokens and max_tokens 128 exceed"),
+    ],
+)
+def test_serve_refuses_a_bad_file(folder, tmp_path, text, message):
+    (tmp_path / "requests").write_text(text)
+    assert_refused(run("serve", tmp_path / "requests", "--model", folder), message)
+
+
 def test_grpo_raises_the_reward_and_replays_the_rollouts_log_probabilities(folder):
     pytest.importorskip("optax")
     sizes = ("--steps", 12, "--tokens", 4, "--rollouts", 32, "--learning-rate", 3e-4)
