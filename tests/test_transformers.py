@@ -1,4 +1,6 @@
-"""Kept sets and the repetition penalty, against Hugging Face transformers' own processors."""
+"""Kept sets, a bias and penalties, against Hugging Face transformers' own processors."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -109,3 +111,43 @@ def test_repetition_penalty(logits, repetition):
         torch.tensor(np.hstack([prompt, output])), torch.tensor(logits)
     )
     np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("repetition", [0.8, 1.3])
+def test_a_bias_and_then_penalties_in_logits(logits, repetition, implementation):
+    """transformers has no presence or frequency penalty; test_edits.py covers those."""
+    rng = np.random.default_rng(2)
+    prompt, output = rng.integers(logits.shape[-1], size=(2, len(logits), 300))
+    output[:, :100] = output[:, 100:200]
+    # Biased tokens are also in the history, where the order matters, and some change their sign.
+    biased = np.unique([*prompt[:, 0], *output[:, 0], *logits.argmax(-1)])
+    values = np.float32(np.abs(logits).mean() * rng.normal(0, 2, len(biased)))
+    banned = [int(biased[0]), int(output[0, 1])]
+
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.SequenceBiasLogitsProcessor(
+                {(int(token),): float(x) for token, x in zip(biased, values, strict=True)}
+            ),
+            transformers.RepetitionPenaltyLogitsProcessor(repetition),
+            transformers.SuppressTokensLogitsProcessor(banned),
+        ]
+    )
+    theirs = processors(torch.tensor(np.hstack([prompt, output])), torch.tensor(logits)).numpy()
+    edited = jax_sample.Logits(
+        logits,
+        bias=(np.append(biased, banned), np.append(values, np.float32([-np.inf] * 2))),
+        penalties=jax_sample.Penalties(output, prompt, repetition=repetition),
+    )
+    np.testing.assert_allclose(edited.array(), theirs, rtol=1e-6)
+
+    # A kernel makes the edits itself, and never calls `array`.
+    scores = jax_sample.score(
+        edited, output, kind="tempered", top_n=50, implementation=implementation
+    )
+    expected = torch.tensor(theirs).double().log_softmax(-1).numpy()
+    close = functools.partial(np.testing.assert_allclose, rtol=TOLERANCE, atol=5 * TOLERANCE)
+    close(scores.logprob, np.take_along_axis(expected, output, -1))
+    close(
+        np.take_along_axis(expected, np.asarray(scores.top_tokens), -1), -np.sort(-expected)[:, :50]
+    )
