@@ -1,7 +1,9 @@
 """Logits of one shape on the device, and the jobs that time a function on them."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import floor
@@ -10,11 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 import plain_jax
 import workloads
+from selection import Selection
 from timing import Job
+from workloads import Models
 
 import jax_sample
 
-Models = dict[str, np.ndarray]
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def usual_dtype() -> str:
+    return "bfloat16" if on_gpu() else "float32"
+
+
+@jax.jit
+def take_rows(rows: jax.Array, chosen: jax.Array) -> jax.Array:
+    return rows[chosen]
 
 
 class Cell:
@@ -27,17 +42,28 @@ class Cell:
         self.rows, self.vocab = rows, real.shape[1]
         on_device = jax.device_put(real.astype(jnp.dtype(dtype)))
         rotation = workloads.rotation(len(real), rows)[:batches]
-        self.inputs = [_take(on_device, chosen) for chosen in rotation]
+        self.inputs = [take_rows(on_device, chosen) for chosen in rotation]
 
     def job(self, mode: str, by: str, function: Callable[..., Any], slow: bool = False) -> Job:
-        labels = self.labels | {"mode": mode, "by": by}
-        if jax.default_backend() != "gpu":
-            return Job(
-                labels, function, self.inputs, calls=2 if by.startswith(("jax", "xla")) else 16
-            )
-        if slow or self.rows > 128:
-            return Job(labels, function, self.inputs, calls=8, repeats=8 if self.rows <= 16 else 2)
-        return Job(labels, function, self.inputs, calls=32, repeats=8)
+        """A `slow` function needs fewer calls in its chain, and each takes long to compile."""
+        if not on_gpu():
+            calls, repeats = 2 if by.startswith(("jax", "xla")) else 16, 1
+        elif slow:
+            calls, repeats = (8, 4) if self.rows <= 16 else (2, 2 if self.rows <= 128 else 1)
+        else:
+            calls, repeats = (32, 8) if self.rows <= 128 else (8, 2)
+        return Job(self.labels | {"mode": mode, "by": by}, function, self.inputs, calls, repeats)
+
+    def served(
+        self, mode: str, by: str, function: Callable[..., Any], others: Any, slow: bool = False
+    ) -> Job:
+        """A job with a key for each row, whose function takes the pair `(logits, others)`."""
+        others = jax.device_put(others)
+        return dataclasses.replace(
+            self.job(mode, by, function, slow),
+            inputs=[(logits, others) for logits in self.inputs],
+            key_shape=(self.rows,),
+        )
 
     def ours(self, mode: str, settings: dict[str, Any], by: str = "fused") -> Job:
         draw = functools.partial(jax_sample.sample, **settings, implementation=by)
@@ -49,17 +75,35 @@ class Cell:
 
     def jax_jobs(self, mode: str, routes: dict[str, Any]) -> Iterator[Job]:
         for name, route in routes.items():
-            yield self.job(mode, f"jax/{name}", route, slow=name not in ("by_mask", "unfiltered"))
+            slow = name not in ("by_mask", "unfiltered", "by_unstable_top_k")
+            yield self.job(mode, f"jax/{name}", route, slow)
 
-    def floors(self) -> Iterator[Job]:
-        yield self.job("read", "floor", floor.read)
-        yield self.job("greedy", "jax/argmax", lambda _, logits: logits.argmax(-1))
-        yield self.ours("greedy", {"temperature": 0})
-
-
-_take = jax.jit(lambda real, chosen: real[chosen])
+    def floor(self) -> Job:
+        return self.job("read", "floor", floor.read)
 
 
-def cells(models: Models, dtypes: tuple[str, ...], rows: tuple[int, ...]) -> Iterator[Cell]:
-    for model, real in models.items():
-        yield from (Cell(model, real, dtype, count) for dtype in dtypes for count in rows)
+class Source:
+    """What a suite is given: real logits, and the cells that are made of them."""
+
+    def __init__(self, models: Models, selection: Selection) -> None:
+        self.models, self.selection = models, selection
+        self._cells: dict[tuple[Any, ...], Cell] = {}
+
+    @functools.cached_property
+    def qwen_sized(self) -> Models:
+        return workloads.qwen_sized(self.models)
+
+    def cells(
+        self, models: Models, dtypes: Sequence[str], rows: Sequence[int], batches: int | None = None
+    ) -> Iterator[Cell]:
+        """Those that were selected. Suites share a cell, since all of them are held at once."""
+        for (model, real), dtype, count in itertools.product(models.items(), dtypes, rows):
+            if self.selection.allows({"model": model, "dtype": dtype, "rows": count}):
+                name = model, real.shape, dtype, count, batches
+                if name not in self._cells:
+                    self._cells[name] = Cell(model, real, dtype, count, batches)
+                yield self._cells[name]
+
+    def step_cells(self, gpu_rows: Sequence[int] = workloads.STEP_ROWS) -> Iterator[Cell]:
+        rows = gpu_rows if on_gpu() else (16,)
+        return self.cells(self.qwen_sized, [usual_dtype()], rows, workloads.STEP_BATCHES)

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import median_seconds
+from cell import Source, on_gpu, usual_dtype
+from timing import Job, median_seconds
 from workloads import MODES
 
 import jax_sample
@@ -19,29 +20,27 @@ import generate
 import gpt2
 
 
-def decoding(real: np.ndarray) -> Iterator[dict[str, Any]]:
+def decoding(source: Source) -> Iterator[Job]:
     """GPT-2's shape with random weights. The sampler gets real rows, picked by its output."""
-    on_gpu = jax.default_backend() == "gpu"
-    dtype, steps = (jnp.bfloat16, 128) if on_gpu else (jnp.float32, 16)
+    real, steps = source.models[min(source.models)], 128 if on_gpu() else 16
     weights = jax.jit(
-        lambda key: jax.tree.map(lambda x: x.astype(dtype), gpt2.random_weights(key))
+        lambda key: jax.tree.map(lambda x: x.astype(usual_dtype()), gpt2.random_weights(key))
     )(jax.random.key(0))
     prompt = np.arange(8, dtype=np.int32)
 
-    def on_real_rows(key: jax.Array, logits: jax.Array, sampler: Any) -> jax.Array:
-        row = jnp.asarray(real)[jnp.abs(logits[0] * 1e4).astype(jnp.int32) % len(real)]
-        return sampler(key, row + 1e-6 * logits[: len(row)].astype(jnp.float32))
+    def loop(keys: jax.Array, weights: gpt2.Weights, sampler: Any, **settings: Any) -> jax.Array:
+        def on_real_rows(key: jax.Array, logits: jax.Array) -> jax.Array:
+            row = jnp.asarray(real)[jnp.abs(logits[0] * 1e4).astype(jnp.int32) % len(real)]
+            return sampler(key, row + 1e-6 * logits[: len(row)].astype(jnp.float32), **settings)
 
-    for rows in (1, 128) if on_gpu else (4,):
-        keys = jax.random.split(jax.random.key(1), rows)
+        return generate.generate(weights, keys, prompt, on_real_rows, steps)
+
+    for rows in (1, 128) if on_gpu() else (4,):
         for mode in ("top_k_p", "top_p"):
-            for by, function in {"fused": jax_sample.sample, "sort": generate.sort_sample}.items():
-                sampler = functools.partial(
-                    on_real_rows, sampler=functools.partial(function, **MODES[mode])
-                )
-                loop = functools.partial(generate.generate, weights, keys, prompt, sampler, steps)
-                speed = rows * steps / median_seconds(loop)
-                yield {"rows": rows, "mode": mode, "by": by, "tokens_per_second": speed}
+            for by, sampler in {"fused": jax_sample.sample, "sort": generate.sort_sample}.items():
+                labels = {"rows": rows, "mode": mode, "by": by, "tokens": rows * steps}
+                function = functools.partial(loop, sampler=sampler, **MODES[mode])
+                yield Job(labels, function, [weights], calls=1, key_shape=(rows,))
 
 
 def eager() -> Iterator[dict[str, Any]]:

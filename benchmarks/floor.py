@@ -1,5 +1,6 @@
 """One read of the logits: floor.cu on a GPU with nvcc at hand, and else XLA's maximum."""
 
+import concurrent.futures
 import ctypes
 import functools
 import shutil
@@ -11,8 +12,19 @@ import jax
 import jax.numpy as jnp
 
 
+def _has_kernel() -> bool:
+    return jax.default_backend() == "gpu" and shutil.which("nvcc") is not None
+
+
 @functools.cache
-def _register() -> None:
+def build() -> concurrent.futures.Future[None]:
+    """Starts nvcc in the background, since it takes seconds."""
+    return concurrent.futures.ThreadPoolExecutor(1).submit(_compile_and_register)
+
+
+def _compile_and_register() -> None:
+    if not _has_kernel():
+        return
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder) / "floor.so", Path(__file__).with_suffix(".cu")
         options = ["-w", "-O3", "-arch=sm_80", "-shared", "-Xcompiler=-fPIC"]
@@ -24,8 +36,8 @@ def _register() -> None:
 
 
 def read(_: jax.Array, logits: jax.Array) -> jax.Array:
-    if jax.default_backend() != "gpu" or not shutil.which("nvcc"):
+    if not _has_kernel():
         return logits.max(-1)
-    _register()
+    build().result()
     result = jax.ShapeDtypeStruct((1,), jnp.int32)
     return jax.ffi.ffi_call("read_floor", result)(logits)

@@ -1,28 +1,26 @@
-"""Times what one of eight shards of a vocabulary runs, beside the unsplit call, on one device.
+"""The suite of what one of eight shards of a vocabulary runs, beside the unsplit call.
 
-    python benchmarks/one_shard.py FOLDER_OF_LOGITS
-
-Each collective is replaced by a barrier, so the times hold every kernel and no communication.
+It needs one device. Each collective is replaced by a barrier, so the times hold every kernel and
+no communication.
 """
 
+import dataclasses
 import functools
-import sys
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import workloads
+from cell import Source
+from step_suites import serve
 from timing import Job
 
-import jax_sample
-
-SHARDS, ROWS = 8, 128
+SHARDS = 8
 
 
-def without_other_shards() -> Any:
+def _without_other_shards() -> Any:
     barrier = jax.lax.optimization_barrier
 
     def all_to_all(array: jax.Array, _: str, split_axis: int, __: int) -> jax.Array:
@@ -39,40 +37,29 @@ def without_other_shards() -> Any:
     )
 
 
-def served() -> dict[str, jax.Array]:
-    """Traced settings for each row: greedy, and then each of the modes in turn."""
-    off = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-    turns = [off | mode for mode in ({"temperature": 0.0}, *workloads.MODES.values())]
-    return {name: jnp.array([turns[row % len(turns)][name] for row in range(ROWS)]) for name in off}
+def _on_one_shard(key: jax.Array, given: Any, **constants: Any) -> jax.Array:
+    with _without_other_shards():
+        return serve(key, given, **constants, vocab_axis="model")
 
 
-def draw(key: jax.Array, operands: Any, **constants: Any) -> jax.Array:
-    logits, traced = operands
-    return jax_sample.sample(key, logits, **traced, **constants)
+@jax.jit
+def _as_shard(logits: jax.Array) -> jax.Array:
+    """Row i comes from shard i % 8, so that the all-to-all puts real rows together."""
+    return logits[: len(logits) // SHARDS].reshape(len(logits), -1)
 
 
-def main(folder: Path) -> None:
-    real = next(iter(workloads.rl_logits(workloads.load(folder)).values()))
-    batches = [real[rows] for rows in workloads.rotation(len(real), ROWS)]
-    calls, repeats = (16, 10) if jax.default_backend() == "gpu" else (2, 1)
-    print(f"{ROWS} rows of {workloads.RL_VOCAB} bfloat16 logits, in microseconds")
-    for name in (*workloads.MODES, "serve"):
-        constants = workloads.MODES.get(name, {})
-        traced, key_shape = (served(), (ROWS,)) if name == "serve" else ({}, ())
-        times = []
-        for vocab_axis in (None, "model"):
-            logits = batches
-            if vocab_axis:
-                # Row i comes from shard i % 8, so that the all-to-all puts real rows together.
-                logits = [np.reshape(x[: ROWS // SHARDS], (ROWS, -1)) for x in batches]
-            inputs = [(jnp.asarray(x, jnp.bfloat16), traced) for x in logits]
-            function = functools.partial(draw, **constants, vocab_axis=vocab_axis)
-            job = Job({}, function, inputs, calls, repeats, key_shape)
-            with without_other_shards():
-                program = job.lower().compile()
-            times.append(job.figures(program)["microseconds"])
-        print(f"{name:8} whole {times[0]:8.1f}   one shard {times[1]:8.1f}", flush=True)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+def one_shard(source: Source) -> Iterator[Job]:
+    for cell in source.step_cells(gpu_rows=[128]):
+        shards = [_as_shard(logits) for logits in cell.inputs]
+        for mode in (*workloads.MODES, "serve"):
+            constants = workloads.MODES.get(mode, {})
+            traced = workloads.mixed_settings(cell.rows) if mode == "serve" else {}
+            whole = cell.served(mode, "fused", functools.partial(serve, **constants), traced)
+            whole.key_shape, whole.calls = (cell.rows,) if traced else (), 16
+            yield whole
+            yield dataclasses.replace(
+                whole,
+                labels=whole.labels | {"by": "one shard"},
+                function=functools.partial(_on_one_shard, **constants),
+                inputs=[(shard, whole.inputs[0][1]) for shard in shards],
+            )

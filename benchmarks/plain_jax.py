@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 Sampler = Callable[[jax.Array, jax.Array], jax.Array]
 HAS_UNSTABLE_TOP_K = "is_stable" in inspect.signature(jax.lax.top_k).parameters
+FASTEST_TOP_K = {"is_stable": False} if HAS_UNSTABLE_TOP_K else {}
 
 
 def _nucleus(ranked: jax.Array, top_p: float) -> jax.Array:
@@ -105,6 +106,11 @@ def routes(settings: dict[str, Any]) -> dict[str, Sampler]:
     }
 
 
+def categorical_routes(settings: dict[str, Any]) -> dict[str, Sampler]:
+    """Those that end in `jax.random.categorical`, as the code that `sample` replaces does."""
+    return {name: route for name, route in routes(settings).items() if "running_sum" not in name}
+
+
 def rollout_routes(settings: dict[str, Any]) -> dict[str, Callable[[jax.Array, jax.Array], Any]]:
     """Each gives a token and its log-probability among those that are kept."""
 
@@ -139,17 +145,82 @@ def score_in_slices(hidden: jax.Array, head: jax.Array, tokens: jax.Array) -> An
     return jax.tree.map(jnp.ravel, jax.lax.map(one_slice, slices))
 
 
+def log_prob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    return _pick(logits, tokens) - jax.nn.logsumexp(logits.astype(jnp.float32), -1)
+
+
+def many_draws(key: jax.Array, logits: jax.Array, draws: int, **settings: Any) -> jax.Array:
+    """Filters each row once."""
+    shape = (draws, *logits.shape[:-1])
+    if "top_k" in settings:
+        z, tokens = _first(logits, **settings, **FASTEST_TOP_K)
+        positions = jax.random.categorical(key, z, shape=shape)
+        return jnp.take_along_axis(tokens[None], positions[..., None], -1)[..., 0]
+    keep = by_sort if "top_p" in settings else by_mask if settings else unfiltered
+    return jax.random.categorical(key, keep(logits, **settings), shape=shape)
+
+
+def top_tokens_routes(n: int) -> dict[str, Callable[[Any, jax.Array], jax.Array]]:
+    routes = {"by_top_k": lambda _, logits: jax.lax.top_k(logits, n)[1]}
+    if HAS_UNSTABLE_TOP_K:
+        routes["by_unstable_top_k"] = lambda _, logits: jax.lax.top_k(logits, n, is_stable=False)[1]
+    return routes
+
+
+def filter_logits(logits: jax.Array, temperature: float, **settings: Any) -> jax.Array:
+    """Under top-k. It keeps every token that ties with the last."""
+    z, _ = _first(logits, temperature=temperature, **settings, **FASTEST_TOP_K)
+    least = jnp.where(z > -jnp.inf, z, jnp.inf).min(-1, keepdims=True)
+    scaled = logits.astype(jnp.float32) / temperature
+    return jnp.where(scaled >= least, scaled - z[..., :1], -jnp.inf)
+
+
+def random_sample(logits: jax.Array, random_val: float, top_p: float, top_k: int) -> jax.Array:
+    ranked, tokens = _first(logits, top_k, **FASTEST_TOP_K)
+    total = jnp.exp(logits.astype(jnp.float32) - ranked[..., :1]).sum(-1, keepdims=True)
+    running = jnp.exp(ranked - ranked[..., :1]).cumsum(-1)
+    point = random_val * jnp.minimum(top_p * total, running[..., -1:])
+    return jnp.take_along_axis(tokens, (running < point).sum(-1, keepdims=True), -1)[..., 0]
+
+
+def apply_penalties(
+    logits: jax.Array, counts: jax.Array, repetition: float, presence: float, frequency: float
+) -> jax.Array:
+    logits = logits.astype(jnp.float32)
+    discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    return jnp.where(counts > 0, discouraged - presence - frequency * counts, logits)
+
+
+def pack_bitmask(allowed: jax.Array) -> jax.Array:
+    padded = jnp.pad(allowed, [(0, 0), (0, -allowed.shape[-1] % 32)])
+    bits = padded.reshape(len(allowed), -1, 32).astype(jnp.int32)
+    return (bits << jnp.arange(32)[None, None]).sum(-1)
+
+
 def verify_draft(
     key: jax.Array, target: jax.Array, draft: jax.Array, draft_logits: jax.Array, **settings: Any
-) -> jax.Array:
-    """The token that replaces the first rejected one. Only its row of the target is made dense."""
+) -> tuple[jax.Array, jax.Array]:
+    """The token after the accepted ones, and their number. Only its row is made dense."""
     accept_key, draw_key = jax.random.split(key)
-    z, tokens = _first(target, **settings)
-    p, q = jax.nn.softmax(z), jax.nn.softmax(draft_logits.astype(jnp.float32))
-    p_of_draft = jnp.where(tokens[:, :-1] == draft[..., None], p[:, :-1], 0).sum(-1)
-    q_of_draft = jnp.take_along_axis(q, draft[..., None], -1)[..., 0]
+    row = jnp.arange(len(draft))
+    if settings:
+        z, tokens = _first(target, **settings, **FASTEST_TOP_K)
+        p = jax.nn.softmax(z)
+        p_of_draft = jnp.where(tokens[:, :-1] == draft[..., None], p[:, :-1], 0).sum(-1)
+    else:
+        log_total = jax.nn.logsumexp(target.astype(jnp.float32), -1)
+        p_of_draft = jnp.exp(_pick(target[:, :-1], draft) - log_total[:, :-1])
+    draft_log_total = jax.nn.logsumexp(draft_logits.astype(jnp.float32), -1)
+    q_of_draft = jnp.exp(_pick(draft_logits, draft) - draft_log_total)
     accepted = jax.random.uniform(accept_key, draft.shape) * q_of_draft < p_of_draft
-    row, stop = jnp.arange(len(draft)), accepted.cumprod(-1).sum(-1)
-    dense = jnp.zeros_like(q[:, 0]).at[row[:, None], tokens[row, stop]].set(p[row, stop])
-    residual = jnp.maximum(dense - q.at[row, stop].get(mode="fill", fill_value=0), 0)
-    return jax.random.categorical(draw_key, jnp.log(residual))
+    stop = accepted.cumprod(-1).sum(-1)
+
+    def at_stop(logits: jax.Array, log_total: jax.Array) -> jax.Array:
+        return jnp.exp(logits[row, stop].astype(jnp.float32) - log_total[row, stop, None])
+
+    q = jnp.where(stop[:, None] < draft.shape[1], at_stop(draft_logits, draft_log_total), 0)
+    if settings:
+        dense = jnp.zeros_like(q).at[row[:, None], tokens[row, stop]].set(p[row, stop])
+    else:
+        dense = at_stop(target, log_total)
+    return jax.random.categorical(draw_key, jnp.log(jnp.maximum(dense - q, 0))), stop

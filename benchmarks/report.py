@@ -1,4 +1,4 @@
-"""Turns the JSON of runs into Markdown tables and a plot, or fills a page's tables from it.
+"""Turns the JSON of runs into Markdown tables and plots, or fills a page's tables from it.
 
 A page asks for a table with a pair of lines, `<!-- table gpu.grid -->` and `<!-- end -->`. The
 names are the headings of the report. What stands between the two lines is replaced.
@@ -17,6 +17,17 @@ from selection import GROUPS, LABELS
 MARKED = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 # These suites vary a call of the grid, so their tables repeat its time.
 BESIDE_THE_GRID = ("no_clusters", "per_row", "serving")
+OF_RECORDS = {
+    "steps": tables.beside_peers,
+    "drafts": tables.beside_peers,
+    "top_tokens": tables.beside_peers,
+    "many_draws": tables.beside_peers,
+    "xla": tables.xla_beside_jax,
+    "scoring": tables.with_scratch,
+    "head": tables.with_scratch,
+    "decoding": tables.tokens_a_second,
+    "eager": tables.as_recorded,
+}
 
 
 def is_our_failure(record: Record) -> bool:
@@ -26,10 +37,13 @@ def is_our_failure(record: Record) -> bool:
 def suite_tables(suite: str, run: Results) -> dict[str, str | None]:
     if not (records := [x for x in run["suites"][suite] if "error" not in x]):
         return {}
-    if suite in ("decoding", "eager"):
-        return {suite: tables.as_recorded(records)}
-    if suite in ("scoring", "head"):
-        return {suite: tables.with_scratch(records)}
+    if suite in OF_RECORDS:
+        return {suite: OF_RECORDS[suite](records)}
+    if suite == "short_rows":
+        return {suite: tables.by_function(tables.sweep_times(records))}
+    if suite == "sweep":
+        sweep = tables.sweep_times(records)
+        return {suite: tables.sweep_summary(sweep), "sweep_losses": tables.sweep_losses(sweep)}
     if suite in BESIDE_THE_GRID:
         cells = {(tables.shape_of(x), x["mode"]) for x in records}
         ours = [x for x in run["suites"].get("grid", []) if x["by"] == "fused"]
@@ -92,11 +106,21 @@ def save_plot(runs: dict[str, Results], path: Path) -> None:
         plot.save(times, run["device"], path)
 
 
+def save_heat_map(runs: dict[str, Results], path: Path) -> None:
+    """Plots the sweep: the GPU's, if there are two."""
+    import plot
+
+    run = runs.get("gpu") or runs["cpu"]
+    if times := tables.sweep_times(run["suites"].get("sweep", [])):
+        plot.save_heat_map(times, run["device"], path)
+
+
 def write(*paths: Path) -> str:
-    """Writes the report and the plot beside the last file."""
+    """Writes the report and the plots beside the last file."""
     runs = results.merge(paths)
     paths[-1].with_suffix(".md").write_text(text := markdown(runs))
     save_plot(runs, paths[-1].with_suffix(".png"))
+    save_heat_map(runs, paths[-1].with_suffix(".sweep.png"))
     return text
 
 
@@ -122,6 +146,7 @@ def main() -> None:
     parser.add_argument("results", nargs="+", type=Path, help="later files override earlier ones")
     parser.add_argument("--page", type=Path, help="a Markdown file whose tables to fill")
     parser.add_argument("--plot", type=Path, help="where to save the plot of the grid")
+    parser.add_argument("--heat-map", type=Path, help="where to save the plot of the sweep")
     options = parser.parse_args()
     try:
         runs = results.merge(options.results)
@@ -133,6 +158,8 @@ def main() -> None:
         print(markdown(runs))
     if options.plot:
         save_plot(runs, options.plot)
+    if options.heat_map:
+        save_heat_map(runs, options.heat_map)
 
 
 if __name__ == "__main__":

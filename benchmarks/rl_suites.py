@@ -1,15 +1,16 @@
 """The suites of reinforcement learning. A CPU runs them on fewer rows."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import floor
 import jax
 import jax.numpy as jnp
+import numpy as np
 import plain_jax
 import workloads
-from cell import Cell, Models
+from cell import Source, on_gpu, usual_dtype
 from timing import Job
 
 import jax_sample
@@ -18,29 +19,21 @@ PARTICLES = 1_000_000
 ENTROPY_BONUS = 0.01
 
 
-def _on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
-
-
-def _dtype() -> str:
-    return "bfloat16" if _on_gpu() else "float32"
-
-
-def rollouts(models: Models) -> Iterator[Job]:
+def rollouts(source: Source) -> Iterator[Job]:
     """A token and its filtered log-probability, with each kind of noise."""
 
     def rollout(key: jax.Array, logits: jax.Array, **settings: Any) -> Any:
         drawn = jax_sample.sample_with_logprobs(key, logits, kind="filtered", **settings)
         return drawn.token, drawn.logprob
 
-    for model, real in workloads.rl_logits(models).items():
-        for rows in workloads.GPU_ROLLOUT_ROWS if _on_gpu() else (16,):
-            cell = Cell(model, real, _dtype(), rows, workloads.ROLLOUT_BATCHES)
-            yield cell.job("read", "floor", floor.read)
-            for step, settings in workloads.ROLLOUTS.items():
-                for by, mode in {"fused": "low", "cdf": "cdf", "high": "high"}.items():
-                    yield cell.job(step, by, functools.partial(rollout, **settings, mode=mode))
-                yield from cell.jax_jobs(step, plain_jax.rollout_routes(settings))
+    models, rows = workloads.rollout_logits(source.models), workloads.STEP_ROWS
+    shapes = [usual_dtype()], rows if on_gpu() else (16,), workloads.STEP_BATCHES
+    for cell in source.cells(models, *shapes):
+        yield cell.floor()
+        for step, settings in workloads.ROLLOUTS.items():
+            for by, mode in {"fused": "low", "cdf": "cdf", "high": "high"}.items():
+                yield cell.job(step, by, functools.partial(rollout, **settings, mode=mode))
+            yield from cell.jax_jobs(step, plain_jax.rollout_routes(settings))
 
 
 def _score(logits: Any, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -61,39 +54,40 @@ def _with_gradients(score: Callable[..., Any], entropy: bool) -> Callable[..., A
 
 
 def _tokens_and_advantages(rows: int) -> tuple[jax.Array, jax.Array]:
-    return jnp.asarray(workloads.text_tokens(rows)), jax.random.normal(jax.random.key(0), (rows,))
+    advantages = np.random.default_rng(0).standard_normal(rows, np.float32)
+    return jax.device_put((workloads.text_tokens(rows), advantages))
 
 
-def scoring(models: Models) -> Iterator[Job]:
+def scoring(source: Source) -> Iterator[Job]:
     """The log-probability and the entropy of stored logits, without and with the gradient."""
-    model, real = next(iter(workloads.rl_logits(models).items()))
-    cell = Cell(model, real, _dtype(), 8192 if _on_gpu() else 16, batches=1)
-    yield cell.job("read", "floor", floor.read)
-    inputs = [(cell.inputs, *_tokens_and_advantages(cell.rows))]
-    for by, score in {"fused": _score, "jax": plain_jax.score}.items():
-        steps = {
-            "score": lambda _, given, score=score: score(*given[0], given[1]),
-            "score and gradient": _with_gradients(score, entropy=True),
-        }
-        for mode, step in steps.items():
-            yield Job(cell.labels | {"mode": mode, "by": by}, step, inputs, calls=1)
+    rows = 8192 if on_gpu() else 16
+    for cell in source.cells(source.qwen_sized, [usual_dtype()], [rows], batches=1):
+        yield cell.floor()
+        inputs = [(cell.inputs, *_tokens_and_advantages(rows))]
+        for by, score in {"fused": _score, "jax": plain_jax.score}.items():
+            steps = {
+                "score": lambda _, given, score=score: score(*given[0], given[1]),
+                "score and gradient": _with_gradients(score, entropy=True),
+            }
+            for mode, step in steps.items():
+                yield Job(cell.labels | {"mode": mode, "by": by}, step, inputs, calls=1)
 
 
-def head(models: Models) -> Iterator[Job]:
+def head(source: Source) -> Iterator[Job]:
     """Scores from hidden states, with the gradients of those and of the head."""
-    rows, width = workloads.GPU_HIDDEN_SHAPE if _on_gpu() else (256, 64)
+    rows, width = workloads.GPU_HIDDEN_SHAPE if on_gpu() else (256, 64)
 
     @jax.jit
     def factors(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         keys = jax.random.split(key)
         hidden = jax.random.normal(keys[0], (rows, width))
-        weights = 3 / width**0.5 * jax.random.normal(keys[1], (width, workloads.RL_VOCAB))
-        return hidden.astype(_dtype()), weights.astype(_dtype())
+        weights = 3 / width**0.5 * jax.random.normal(keys[1], (width, workloads.QWEN_VOCAB))
+        return hidden.astype(usual_dtype()), weights.astype(usual_dtype())
 
     inputs = [(factors(jax.random.key(1)), *_tokens_and_advantages(rows))]
 
     def job(mode: str, by: str, step: Callable[..., Any]) -> Job:
-        labels = {"model": "random", "dtype": _dtype(), "rows": rows, "mode": mode, "by": by}
+        labels = {"model": "random", "dtype": usual_dtype(), "rows": rows, "mode": mode, "by": by}
         return Job(labels, step, inputs, calls=1)
 
     scorers = {
@@ -107,9 +101,10 @@ def head(models: Models) -> Iterator[Job]:
             yield job(mode, by, _with_gradients(score, entropy))
 
 
-def particles(models: Models) -> Iterator[Job]:
+def particles(source: Source) -> Iterator[Job]:
     """A million draws from one row of a million, as a particle filter makes."""
-    logits = jax.random.normal(jax.random.key(0), (PARTICLES,))
+    logits = np.random.default_rng(0).standard_normal(PARTICLES, np.float32)
+    logits, probabilities = jax.device_put((logits, np.exp(logits) / np.exp(logits).sum()))
     labels = {"model": "normal", "dtype": "float32", "rows": 1, "mode": "a million draws"}
 
     def ours(key: jax.Array, logits: jax.Array) -> jax.Array:
@@ -118,6 +113,25 @@ def particles(models: Models) -> Iterator[Job]:
     def choice(key: jax.Array, probabilities: jax.Array) -> jax.Array:
         return jax.random.choice(key, PARTICLES, (PARTICLES,), p=probabilities)
 
-    calls = 4 if _on_gpu() else 1
+    calls = 4 if on_gpu() else 1
     yield Job(labels | {"by": "cdf"}, ours, [logits], calls)
-    yield Job(labels | {"by": "jax/choice"}, choice, [jax.nn.softmax(logits)], calls)
+    yield Job(labels | {"by": "jax/choice"}, choice, [probabilities], calls)
+
+
+def many_draws(source: Source) -> Iterator[Job]:
+    """`shape=` on one row, as for a group of rollouts from one prompt."""
+
+    def ours(key: jax.Array, logits: jax.Array, draws: int, **settings: Any) -> jax.Array:
+        return jax_sample.sample(key, logits, shape=(draws, 1), **settings)
+
+    codebook = {"normal x 1,000": 3 * np.random.default_rng(0).standard_normal((16, 1000))}
+    long_draws = 256 if on_gpu() else 32
+    for models, counts in ((source.qwen_sized, (1, long_draws)), (codebook, (16_384,))):
+        for cell in source.cells(models, [usual_dtype()], [1]):
+            for draws, (mode, settings) in itertools.product(counts, workloads.MODES.items()):
+                step = f"{mode} x {draws}"
+                draw = functools.partial(ours, draws=draws, **settings)
+                yield cell.job(step, "fused", draw, slow=draws > 1)
+                if draws > 1:
+                    draw = functools.partial(plain_jax.many_draws, draws=draws, **settings)
+                    yield cell.job(step, "jax", draw, slow=True)

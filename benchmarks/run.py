@@ -2,11 +2,10 @@
 
 import argparse
 import concurrent.futures
-import dataclasses
 import functools
-import json
+import itertools
+import math
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -17,55 +16,81 @@ os.environ["XLA_FLAGS"] = f"--xla_gpu_graph_min_graph_size=1 {os.environ.get('XL
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import end_to_end
+import floor
 import jax
 import make_logits
+import one_shard
+import peers
 import report
 import results
 import rl_suites
+import step_suites
 import suites
-import torch_peers
+import sweep_suites
 import workloads
+from cell import Source
 from results import Record, recording_failure
 from selection import GROUPS, LABELS, Selection
 from timing import Job
 from tqdm import tqdm
 
-HERE = Path(__file__).parent
-RL_SUITES = [rl_suites.rollouts, rl_suites.scoring, rl_suites.head, rl_suites.particles]
-SUITES = {
-    "gpu": [suites.grid, suites.no_clusters, suites.per_row, suites.cliffs, suites.serving,
-            suites.operator, *RL_SUITES],
-    "cpu": [suites.grid, suites.cliffs, suites.scaling, *RL_SUITES],
-}  # fmt: skip
+HERE, START = Path(__file__).parent, time.monotonic()
+MOST_PEER_COMPILE_SECONDS = 600
+SUITES_FOR_ANY_DEVICE = [
+    suites.grid, step_suites.steps, step_suites.drafts, step_suites.top_tokens, rl_suites.rollouts,
+    rl_suites.scoring, rl_suites.head, rl_suites.particles, rl_suites.many_draws,
+    one_shard.one_shard, step_suites.xla, sweep_suites.short_rows, sweep_suites.sweep,
+    suites.cliffs, end_to_end.decoding,
+]  # fmt: skip
+SUITES_FOR = {
+    "gpu": [suites.per_row, suites.serving, suites.no_clusters, suites.operator],
+    "cpu": [suites.scaling],
+}
+Add = Callable[[str, Record], None]  # to the named suite
+Program = tuple[str, Job, concurrent.futures.Future[jax.stages.Compiled]]
 progress = functools.partial(tqdm, disable=None)  # Only on a terminal.
 
 
-def measure(name: str, jobs: Iterable[Job], add: Callable[[Record], None]) -> None:
-    # Compiling takes longer than timing, so it runs in threads, and ends before any timing starts.
+def compile_all(jobs: dict[str, Iterable[Job]], add: Add, deadline: float) -> list[Program]:
+    """Compiling takes longer than timing, so it runs in threads.
+
+    It ends before any timing starts, since XLA tries its kernels on the device as it compiles.
+    """
+
+    def check_time() -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError("--compile-seconds ran out")
+
+    def compile_in_time(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        check_time()
+        return lowered.compile()
+
     started = []
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        with recording_failure(add, {"by": "the rest of the suite"}):
-            for job in progress(jobs, f"{name}: tracing"):
-                with recording_failure(add, job.labels):
-                    started.append((job, pool.submit(job.lower().compile)))
-        for _, program in progress(started, f"{name}: compiling"):
+        for suite, own_jobs in jobs.items():
+            add_to_suite = functools.partial(add, suite)
+            with recording_failure(add_to_suite, {"by": "the rest of the suite"}):
+                check_time()
+                for job in progress(own_jobs, f"{suite}: tracing"):
+                    check_time()
+                    with recording_failure(add_to_suite, job.labels):
+                        started.append((suite, job, pool.submit(compile_in_time, job.lower())))
+            say(f"{suite}: traced")
+        for *_, program in progress(started, "compiling"):
             concurrent.futures.wait([program])
-    for job, program in progress(started, f"{name}: timing"):
-        with recording_failure(add, job.labels):
-            add(job.labels | job.figures(program.result()))
+    return started
 
 
-def measure_peers(
-    logits: Path, names: list[str], selection: Selection, add: Callable[[str, Record], None]
-) -> None:
-    request = {"logits": str(logits), "suites": names, "selection": dataclasses.asdict(selection)}
-    command = [sys.executable, torch_peers.__file__, json.dumps(request)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        for line in progress(process.stdout, "peers"):
-            if line.startswith('{"suite"'):
-                add(**json.loads(line))
-    if process.returncode:
-        print("The PyTorch peers failed, so some of their times are missing.", file=sys.stderr)
+def time_all(programs: list[Program], add: Add) -> None:
+    for suite, own in itertools.groupby(programs, key=lambda program: program[0]):
+        for _, job, program in progress(list(own), f"{suite}: timing"):
+            with recording_failure(functools.partial(add, suite), job.labels):
+                add(suite, job.labels | job.figures(program.result()))
+        say(f"{suite}: timed")
+
+
+def say(event: str) -> None:
+    print(f"{time.monotonic() - START:5.0f} s  {event}", flush=True)
 
 
 def label_values(text: str) -> tuple[str, list[str]]:
@@ -95,16 +120,24 @@ def command_line(names: list[str]) -> argparse.ArgumentParser:
         metavar="LABEL=VALUES",
         help=f"such as rows=128,1024 or by=fused,floor. The labels are {', '.join(LABELS)}",
     )
+    parser.add_argument(
+        "--compile-seconds",
+        type=float,
+        default=math.inf,
+        help="give up on the jobs that have not begun to compile by then, and time the others",
+    )
+    parser.add_argument("--json-only", action="store_true", help="write no tables and no plots")
     return parser
 
 
 def main() -> int:
     device = jax.devices()[0]
-    timed = {suite.__name__: suite for suite in SUITES[device.platform]}
-    parser = command_line(every := [*timed, "decoding", "eager"])
+    timed = {suite.__name__: suite for suite in SUITES_FOR_ANY_DEVICE + SUITES_FOR[device.platform]}
+    parser = command_line(every := [*timed, "eager"])
     options = parser.parse_args()
     names = every if "all" in options.suites else options.suites
     selection = Selection(options.without, dict(options.only))
+    floor.build()
 
     logits = options.logits or HERE / "logits"
     if not options.logits and len(workloads.load(logits)) < len(make_logits.MODELS):
@@ -120,27 +153,32 @@ def main() -> int:
         run["suites"].setdefault(suite, []).append(record)
         results.save(run, options.output)
 
-    # The peers go first, because JAX never gives back the memory that it has taken.
-    start = time.monotonic()
-    if device.platform == "gpu" and torch_peers.plan(names, selection):
-        measure_peers(logits, names, selection, add)
-        print(f"peers: done at {time.monotonic() - start:.0f} s", flush=True)
-    loops = {"decoding": end_to_end.decoding(models[min(models)]), "eager": end_to_end.eager()}
-    for name in names:
-        add_to_suite = functools.partial(add, name)
-        if name in timed:
-            jobs = (job for job in timed[name](models) if selection.wants(job.labels))
-            measure(name, jobs, add_to_suite)
-        else:
-            with recording_failure(add_to_suite, {"by": "the rest of the suite"}):
-                for record in progress(loops[name], name):
-                    add_to_suite(record)
-        print(f"{name}: done at {time.monotonic() - start:.0f} s", flush=True)
+    others = peers.start(logits, models, names, selection) if device.platform == "gpu" else []
+    source, deadline = Source(models, selection), START + options.compile_seconds
+
+    def selected_jobs(name: str) -> Iterable[Job]:
+        yield from (job for job in timed[name](source) if selection.wants(job.labels))
+
+    programs = compile_all({x: selected_jobs(x) for x in names if x in timed}, add, deadline)
+    say(f"{len(programs)} programs compiled")
+    for peer in others:
+        left = min(deadline, START + MOST_PEER_COMPILE_SECONDS) - time.monotonic()
+        peer.wait_until_compiled(max(left, 1))
+        say(f"{peer.suite}: {peer.name} {'compiled' if peer.is_ready else 'did not compile'}")
+    for peer in progress(others, "peers: timing"):
+        with recording_failure(functools.partial(add, peer.suite), {"by": peer.name}):
+            peer.measure(add)
+        say(f"{peer.suite}: {peer.name} timed")
+    time_all(programs, add)
+    if "eager" in names:
+        for record in end_to_end.eager():
+            add("eager", record)
 
     if not run["suites"]:
         parser.error("--only and --without leave no job to run")
-    print(report.write(options.output))
-    print(f"Wrote {options.output}, and its tables beside it.")
+    if not options.json_only:
+        print(report.write(options.output))
+    print(f"Wrote {options.output}.")
     return int(any(map(report.is_our_failure, (x for xs in run["suites"].values() for x in xs))))
 
 

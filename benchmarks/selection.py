@@ -11,11 +11,10 @@ GROUPS = {
         "jax/by_sort",
         "jax/by_bisection",
         "jax/by_running_sum",
-        "jax/verify_draft",
         "jax-sliced",
     ),
 }
-LABELS = ("model", "dtype", "rows", "mode", "by")
+LABELS = ("model", "dtype", "rows", "vocab", "mode", "by")
 
 
 @dataclasses.dataclass
@@ -27,12 +26,18 @@ class Selection:
         named = {by.partition("/")[0] for by in _members(self.only.get("by", [who]))}
         return who in named and who not in _members(self.without)
 
+    def allows(self, labels: dict[str, Any]) -> bool:
+        """Whether to make the inputs that these labels name. One that is absent bars nothing."""
+        return all(
+            str(labels[label]) in values
+            for label, values in self.only.items()
+            if label in labels and label != "by"
+        )
+
     def wants(self, labels: dict[str, Any]) -> bool:
         names = {labels["by"], labels["by"].partition("/")[0]}
-        return not names & _members(self.without) and all(
-            names & _members(values) if label == "by" else str(labels[label]) in values
-            for label, values in self.only.items()
-        )
+        is_named = "by" not in self.only or bool(names & _members(self.only["by"]))
+        return is_named and not names & _members(self.without) and self.allows(labels)
 
 
 def _members(names: list[str]) -> set[str]:

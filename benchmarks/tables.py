@@ -21,9 +21,12 @@ NAMES = {
     "jax-sliced": "plain JAX in 8 slices",
     "cub": '`"cub"`',
     "xla": '`"xla"`',
+    "one shard": "one shard of 8",
 }
 Shape = tuple[str, str, int]  # model, dtype and rows
 Times = dict[Shape, dict[str, dict[str, float]]]  # then by mode and by contender
+Sweep = dict[str, dict[tuple[int, int], tuple[float, float]]]  # Ours and JAX's, by rows and tokens.
+MOST_RATIO = 1.25  # Our time over plain JAX's, above which a cell counts as a loss.
 
 
 def shape_of(record: Record) -> Shape:
@@ -169,6 +172,98 @@ def losses(times: Times) -> str | None:
     ]
     header = ["Logits", "Type", "Rows", "Mode", "Ours, us", "Fastest peer", "Theirs, us", "Ratio"]
     return table(header, rows) if rows else "No peer is ahead in any cell."
+
+
+def beside_peers(records: list[Record]) -> str:
+    """A line for each step, with our lead over the fastest other contender and our scratch."""
+    times, rows = fastest_routes(records), []
+    found = (who for cells in times.values() for cell in cells.values() for who in cell)
+    who = in_order((by for by in found if by != "floor"), NAMES)
+    scratch = {
+        (shape_of(x), x["mode"]): x["scratch_bytes"] / 1e6 for x in records if x["by"] == "fused"
+    }
+    for mode in dict.fromkeys(x["mode"] for x in records if x["by"] == "fused"):
+        for shape, cells in times.items():
+            if "fused" in (cell := cells.get(mode, {})):
+                fastest = min((cell[peer] for peer in PEERS if peer in cell), default=None)
+                lead = f"{fastest / cell['fused']:.2f}" if fastest else "-"
+                figures = floor_of(cells) or "-", *(cell.get(by, "-") for by in who)
+                rows.append([f"`{mode}`", shape[2], *figures, lead, scratch[shape, mode]])
+    header = ["Step", "Rows", "Floor", *(NAMES.get(by, by) for by in who), "Lead", "Scratch, MB"]
+    return f"Microseconds a call.\n\n{table(header, rows)}"
+
+
+def xla_beside_jax(records: list[Record]) -> str:
+    """A mixed batch is compared with plain JAX's top-p, the slowest of its modes."""
+    rows = []
+    for ours in (x for x in records if x["by"] == "xla"):
+        mode = "top_p" if ours["mode"] == "mixed" else ours["mode"]
+        if routes := [x for x in records if contender(x) == "jax" and x["mode"] == mode]:
+            plain = min(routes, key=lambda x: x["microseconds"])
+            times = ours["microseconds"], plain["microseconds"]
+            megabytes = (x["bytes_accessed"] / 1e6 for x in (ours, plain))
+            route = plain["by"].partition("/")[2]
+            rows.append([ours["mode"], *times, f"{times[0] / times[1]:.2f}", route, *megabytes])
+    header = ["Mode", '`"xla"`, us', "Plain JAX, us", "Ratio", "Its route"]
+    return table([*header, '`"xla"`, MB', "Plain JAX, MB"], rows)
+
+
+def sweep_times(records: Iterable[Record]) -> Sweep:
+    """The cells that have both times."""
+    found: dict[tuple[str, int, int], dict[str, float]] = defaultdict(dict)
+    for x in records:
+        if "microseconds" in x:
+            cell, who = found[x["mode"], x["rows"], x["vocab"]], contender(x)
+            cell[who] = min(x["microseconds"], cell.get(who, float("inf")))
+    times: Sweep = defaultdict(dict)
+    for (mode, rows, vocab), cell in found.items():
+        if len(cell) == 2:
+            times[mode][rows, vocab] = cell["fused"], cell["jax"]
+    return times
+
+
+def by_function(times: Sweep) -> str:
+    def cell(found: tuple[float, float] | None) -> str:
+        return f"**{figure(found[0])}** / {figure(found[1])}" if found else "-"
+
+    rows = [
+        [f"{shape[0]:,} x {shape[1]:,}", *(cell(cells.get(shape)) for cells in times.values())]
+        for shape in dict.fromkeys(shape for cells in times.values() for shape in cells)
+    ]
+    header = ["Rows x tokens", *(f"`{mode}`" for mode in times)]
+    return f"Microseconds a call, **ours** / plain JAX.\n\n{table(header, rows)}"
+
+
+def sweep_summary(times: Sweep) -> str:
+    rows = []
+    for mode, cells in times.items():
+        ratios = {shape: ours / plain for shape, (ours, plain) in cells.items()}
+        worst = max(ratios, key=ratios.__getitem__)
+        summary = statistics.geometric_mean(ratios.values()), min(ratios.values()), ratios[worst]
+        over = f"{sum(ratio > MOST_RATIO for ratio in ratios.values())} of {len(ratios)}"
+        where = f"{worst[0]:,} x {worst[1]:,}"
+        rows.append([f"`{mode}`", *(f"{ratio:.2f}" for ratio in summary), where, over])
+    header = ["Our time over plain JAX's", "Geometric mean", "Least", "Most", "At rows x tokens"]
+    return table([*header, f"Cells over {MOST_RATIO}"], rows)
+
+
+def sweep_losses(times: Sweep) -> str:
+    rows = [
+        [f"`{mode}`", *shape, ours, plain, f"{ours / plain:.2f}"]
+        for mode, cells in times.items()
+        for shape, (ours, plain) in cells.items()
+        if ours > MOST_RATIO * plain
+    ]
+    header = ["Call", "Rows", "Tokens", "Ours, us", "Plain JAX, us", "Ratio"]
+    return table(header, rows) if rows else f"No cell takes over {MOST_RATIO} times plain JAX."
+
+
+def tokens_a_second(records: list[Record]) -> str:
+    rows = [
+        [x["rows"], x["mode"], NAMES.get(x["by"], x["by"]), 1e6 * x["tokens"] / x["microseconds"]]
+        for x in records
+    ]
+    return table(["Rows", "Mode", "Sampler", "Tokens a second"], rows)
 
 
 def as_recorded(records: list[Record]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 @dataclasses.dataclass
@@ -17,16 +18,20 @@ class Job:
     labels: dict[str, Any]
     function: Callable[[jax.Array, Any], Any]  # Every array that it returns counts as read.
     inputs: Sequence[Any]  # which the calls take in turn
-    calls: int  # 1 suits a call of milliseconds, and also gives the scratch that it takes.
+    calls: int  # A single call suits one that takes long, and also gives XLA's count of bytes.
     repeats: int = 1  # of all the calls, in a loop on the device
     key_shape: tuple[int, ...] = ()
+
+    @property
+    def is_single(self) -> bool:
+        return self.calls == self.repeats == 1
 
     def arguments(self) -> tuple[Any, Any]:
         return _keys(self.calls, self.key_shape), self.inputs[: self.calls]
 
     def lower(self) -> jax.stages.Lowered:
         function = jax.jit(self.function)
-        if self.calls == 1:
+        if self.is_single:
             once = jax.jit(lambda keys, inputs: function(keys[0], inputs[0]))
             return once.lower(*self.arguments())
 
@@ -50,18 +55,21 @@ class Job:
     def figures(self, program: jax.stages.Compiled) -> dict[str, float]:
         arguments = self.arguments()
         seconds = median_seconds(lambda: program(*arguments)) / (self.calls * self.repeats)
-        figures = {"microseconds": 1e6 * seconds}
-        if self.calls == 1:
-            figures["scratch_bytes"] = program.memory_analysis().temp_size_in_bytes
+        # The calls of a chain run in turn, so they share their scratch.
+        scratch = program.memory_analysis().temp_size_in_bytes
+        figures = {"microseconds": 1e6 * seconds, "scratch_bytes": scratch}
+        if self.is_single:
+            figures["bytes_accessed"] = program.cost_analysis().get("bytes accessed", 0.0)
         return figures
 
 
 @functools.cache
 def _keys(calls: int, shape: tuple[int, ...]) -> list[jax.Array]:
-    return list(jax.random.split(jax.random.PRNGKey(0), (calls, *shape)))
+    words = np.random.default_rng(0).integers(2**32, size=(calls, *shape, 2), dtype=np.uint32)
+    return jax.device_put(list(words))
 
 
-def median_seconds(run: Callable[[], Any], least_seconds: float = 0.02) -> float:
+def median_seconds(run: Callable[[], Any], least_seconds: float = 0.01) -> float:
     """The median of five timings. Each queues enough runs to hide the wait for the last."""
 
     def timing(runs: int) -> float:

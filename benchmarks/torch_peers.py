@@ -1,31 +1,38 @@
-"""Times FlashInfer, vLLM and PyTorch, whichever are installed. Prints a JSON line for each time.
+"""Times one suite on FlashInfer, vLLM or PyTorch, and prints a JSON line for each job.
 
-It is a program of its own, so that PyTorch and JAX never share a process.
+peers.py starts it, so that PyTorch and JAX never share a process. It first runs every job once,
+which compiles its kernels. Then it waits for a line of input, which says that the device is idle.
 """
 
 import functools
-import importlib.util
 import itertools
 import json
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+import torch_timing
 import workloads
+from peers import READY
 from results import recording_failure
 from selection import Selection
+from torch_timing import on_gpu
+from workloads import Models
 
-INSTALLED = [name for name in ("flashinfer", "vllm", "torch") if importlib.util.find_spec(name)]
-CALLS = 16
-Routes = dict[str, Callable[[Any], Any]]
-# A job's labels, and the function that measures it.
-Jobs = Iterator[tuple[dict[str, Any], Callable[[], dict[str, float]]]]
+Step = Callable[[Any], Any]
 
 
-def flashinfer(rows: int, temperature: float = 1, **filters: Any) -> Routes:
-    import torch
+class Job(NamedTuple):
+    labels: dict[str, Any]
+    step: Step
+    inputs: list[Any]
+    timer: Callable[[Step, list[Any]], dict[str, float]] = torch_timing.as_a_graph
+
+
+def flashinfer_routes(temperature: float = 1.0, **filters: Any) -> dict[str, Step]:
     from flashinfer import cake_sampling, sampling
 
     top_k, top_p, min_p = (filters.get(name) for name in ("top_k", "top_p", "min_p"))
@@ -45,7 +52,7 @@ def flashinfer(rows: int, temperature: float = 1, **filters: Any) -> Routes:
             return sampling.min_p_sampling_from_probs(probabilities, min_p, **seeded)
         return sampling.sampling_from_probs(probabilities, **seeded)
 
-    routes: Routes = {
+    routes: dict[str, Step] = {
         "own softmax": lambda x: draw(sampling.softmax(x.float(), temperature)),
         "torch softmax": lambda x: draw(tempered(x).softmax(-1, dtype=torch.float32)),
     }
@@ -57,159 +64,110 @@ def flashinfer(rows: int, temperature: float = 1, **filters: Any) -> Routes:
     return routes
 
 
-def vllm(rows: int, logprobs: bool = False, **settings: Any) -> Routes:
-    """Its Triton kernels, in the order in which its server calls them."""
-    import torch
-    from vllm.v1.sample.ops import topk_topp_triton
-    from vllm.v1.worker.gpu.sample import gumbel, min_p
-
-    if logprobs:
-        from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
-
-    given = {
-        name: torch.tensor(
-            [value] * rows, dtype=torch.int32 if name == "top_k" else torch.float32
-        ).cuda()
-        for name, value in ({"temperature": 1} | settings).items()
-    }
-    requests = torch.arange(rows, dtype=torch.int32).cuda()
-    seeds, positions = requests.long(), torch.zeros_like(requests, dtype=torch.int64)
-
-    def draw(logits: Any) -> Any:
-        if settings:  # its filters write to float32 logits
-            logits = logits.to(torch.float32, copy=True)
-        if "temperature" in settings:
-            gumbel.apply_temperature(logits, requests, given["temperature"])
-        if "min_p" in settings:
-            min_p.apply_min_p(logits, requests, given["min_p"])
-        if "top_p" in settings:
-            logits = topk_topp_triton.apply_top_k_top_p_triton(
-                logits, given.get("top_k"), given["top_p"], has_topp_only_rows="top_k" not in given
-            )
-        tokens = gumbel.gumbel_sample(
-            logits, requests, given["temperature"], seeds, positions,
-            apply_temperature=False, is_drafting=False,
-        )  # fmt: skip
-        return compute_token_logprobs(logits, tokens[:, None]) if logprobs else tokens
-
-    return {"triton": draw}
+def cells(
+    selection: Selection, models: Models, dtypes: Any, rows: Any, batches: int | None = None
+) -> Iterator[tuple[dict[str, Any], list[torch.Tensor]]]:
+    for (model, real), dtype, count in itertools.product(models.items(), dtypes, rows):
+        if selection.allows(labels := {"model": model, "dtype": dtype, "rows": count}):
+            rotation = on_gpu(workloads.rotation(len(real), count)[:batches], "int64")
+            on_device = on_gpu(real, dtype)
+            yield labels, [on_device[chosen] for chosen in rotation]
 
 
-def median_microseconds(run: Callable[[], Any], timings: int) -> float:
-    import torch
-
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(timings + 1)]
-    for mark in marks:
-        run()
-        mark.record()
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
+def step_cells(selection: Selection, models: Models) -> Any:
+    return cells(selection, models, ["bfloat16"], workloads.STEP_ROWS, workloads.STEP_BATCHES)
 
 
-def time_sampler(draw: Callable[[Any], Any], inputs: list[Any]) -> dict[str, float]:
-    import torch
+def grid(peer: str, models: Models, selection: Selection) -> Iterator[Job]:
+    if peer == "vllm":
+        import vllm_peer
 
-    draw(inputs[0])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for logits in itertools.islice(itertools.cycle(inputs), CALLS):
-            draw(logits)
-    return {"microseconds": median_microseconds(graph.replay, 5) / CALLS}
-
-
-def sampler_jobs(
-    routes: Callable[..., Routes], peer: str, modes: Any, shapes: Any, batches: int | None = None
-) -> Jobs:
-    import torch
-
-    for (model, real), dtype, rows in itertools.product(*shapes):
-        on_device = torch.tensor(real).to("cuda", getattr(torch, dtype))
-        inputs = [on_device[chosen] for chosen in workloads.rotation(len(real), rows)[:batches]]
-        for mode, settings in modes.items():
-            for name, draw in routes(rows, **settings).items():
-                labels = {"model": model, "dtype": dtype, "rows": rows, "mode": mode}
-                yield (
-                    labels | {"by": f"{peer}/{name}"},
-                    functools.partial(time_sampler, draw, inputs),
-                )
+    for labels, inputs in cells(selection, models, workloads.GPU_DTYPES, workloads.GPU_ROWS):
+        for mode, settings in workloads.MODES.items():
+            if peer == "vllm":
+                routes = {"triton": vllm_peer.sample(labels["rows"], **settings)}
+            else:
+                routes = flashinfer_routes(**settings)
+            for name, step in routes.items():
+                yield Job(labels | {"mode": mode, "by": f"{peer}/{name}"}, step, inputs)
 
 
-def grid(peer: str, models: dict[str, Any]) -> Jobs:
-    shapes = models.items(), workloads.GPU_DTYPES, workloads.GPU_ROWS
-    routes = {"flashinfer": flashinfer, "vllm": vllm}[peer]
-    yield from sampler_jobs(routes, peer, workloads.MODES, shapes)
+def rollouts(peer: str, models: Models, selection: Selection) -> Iterator[Job]:
+    import vllm_peer
+
+    for labels, inputs in step_cells(selection, workloads.rollout_logits(models)):
+        for mode, settings in workloads.ROLLOUTS.items():
+            step = vllm_peer.rollout(labels["rows"], **settings)
+            yield Job(labels | {"mode": mode, "by": peer}, step, inputs)
 
 
-def rollouts(peer: str, models: dict[str, Any]) -> Jobs:
-    shapes = workloads.rl_logits(models).items(), ["bfloat16"], workloads.GPU_ROLLOUT_ROWS
-    routes = functools.partial(vllm, logprobs=True)
-    yield from sampler_jobs(routes, peer, workloads.ROLLOUTS, shapes, workloads.ROLLOUT_BATCHES)
+def steps(peer: str, models: Models, selection: Selection) -> Iterator[Job]:
+    import vllm_peer
+
+    for labels, inputs in step_cells(selection, workloads.qwen_sized(models)):
+        rows = labels["rows"]
+        serve = vllm_peer.sample(rows, **workloads.mixed_settings(rows))
+        yield Job(labels | {"mode": "serve", "by": peer}, serve, inputs)
+        yield Job(labels | {"mode": "serve_all", "by": peer}, vllm_peer.serve_all(rows), inputs)
 
 
-def time_head() -> dict[str, float]:
+def drafts(peer: str, models: Models, selection: Selection) -> Iterator[Job]:
+    import vllm_peer
+
+    ((model, real),) = workloads.qwen_sized(models).items()
+    sequences = list(map(on_gpu, workloads.drafts(real), ("bfloat16", "int32", "bfloat16")))
+    for rows in workloads.STEP_ROWS:
+        chosen = on_gpu(np.arange(rows // workloads.DRAFTED) % len(real), "int64")
+        target, tokens, draft = (array[chosen] for array in sequences)
+        for mode, settings in workloads.DRAFTS.items():
+            labels = {"model": model, "dtype": "bfloat16", "rows": rows, "mode": mode, "by": peer}
+            step = vllm_peer.verify_draft(tokens, draft, **settings)
+            yield Job(labels, step, [target.flatten(0, 1)])
+
+
+def head(peer: str, models: Models, selection: Selection) -> Iterator[Job]:
     """`torch.compile` on stored logits: log-probabilities, and the gradients of both factors."""
-    import torch
-
     rows, width = workloads.GPU_HIDDEN_SHAPE
-    on_gpu = {"device": "cuda", "dtype": torch.bfloat16}
-    hidden = torch.randn(rows, width, **on_gpu).requires_grad_()
-    head = (3 / width**0.5 * torch.randn(workloads.RL_VOCAB, width, **on_gpu)).requires_grad_()
-    tokens = torch.tensor(workloads.text_tokens(rows), device="cuda", dtype=torch.int64)
-    advantages = torch.randn(rows, device="cuda")
+    tokens = on_gpu(workloads.text_tokens(rows), "int64")
+    normal = functools.partial(torch.randn, device=tokens.device, dtype=torch.bfloat16)
+    hidden = normal(rows, width).requires_grad_()
+    weights = (3 / width**0.5 * normal(workloads.QWEN_VOCAB, width)).requires_grad_()
+    advantages = normal(rows).float()
 
     @torch.compile
-    def loss(hidden: Any, head: Any) -> Any:
-        logits = torch.nn.functional.linear(hidden, head).float()
+    def loss(hidden: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        logits = torch.nn.functional.linear(hidden, weights).float()
         losses = torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
         return (advantages * losses).sum()
 
-    def step() -> Any:
-        return torch.autograd.grad(loss(hidden, head), (hidden, head))
+    def step(factors: Any) -> Any:
+        return torch.autograd.grad(loss(*factors), factors)
 
-    step()
-    torch.cuda.reset_peak_memory_stats()
-    # As in XLA's count, the operands and the two gradients are not scratch.
-    not_scratch = torch.cuda.memory_allocated() + hidden.nbytes + head.nbytes
-    microseconds = median_microseconds(step, 5)
-    scratch = torch.cuda.max_memory_allocated() - not_scratch
-    return {"microseconds": microseconds, "scratch_bytes": scratch}
+    labels = {"model": "random", "dtype": "bfloat16", "rows": rows, "mode": "logprob", "by": peer}
+    yield Job(labels, step, [(hidden, weights)], torch_timing.with_scratch)
 
 
-def head(peer: str, models: dict[str, Any]) -> Jobs:
-    labels = {"model": "random", "dtype": "bfloat16", "rows": workloads.GPU_HIDDEN_SHAPE[0]}
-    yield labels | {"mode": "logprob", "by": f"{peer}/compile"}, time_head
+SUITES = {suite.__name__: suite for suite in (grid, rollouts, steps, drafts, head)}
 
 
-SUITES = {
-    "grid": (grid, ("flashinfer", "vllm")),
-    "rollouts": (rollouts, ("vllm",)),
-    "head": (head, ("torch",)),
-}
-
-
-def plan(suites: list[str], selection: Selection) -> list[tuple[str, str]]:
-    """The pairs of a suite and a peer that there are to run."""
-    return [
-        (suite, peer)
-        for suite in suites
-        if suite in SUITES
-        for peer in SUITES[suite][1]
-        if peer in INSTALLED and selection.wants_any_route(peer)
-    ]
-
-
-def main(logits: str, suites: list[str], selection: dict[str, Any]) -> None:
+def main(logits: str, suite: str, peer: str, selection: dict[str, Any]) -> None:
     models, chosen = workloads.load(Path(logits)), Selection(**selection)
 
-    def emit(suite: str, record: dict[str, Any]) -> None:
-        print(json.dumps({"suite": suite, "record": record}), flush=True)
+    def run_all(emit: Callable[[dict[str, Any]], None], timed: bool) -> None:
+        with recording_failure(emit, {"by": peer}):
+            for job in SUITES[suite](peer, models, chosen):
+                if chosen.wants(job.labels):
+                    with recording_failure(emit, job.labels):  # Not every route takes every cell.
+                        job.step(job.inputs[0])
+                        if timed:
+                            emit(job.labels | job.timer(job.step, job.inputs))
 
-    for suite, peer in plan(suites, chosen):
-        with recording_failure(functools.partial(emit, suite), {"by": peer}):
-            for labels, measure in SUITES[suite][0](peer, models):
-                if chosen.wants(labels):
-                    # Not every route takes every cell.
-                    with recording_failure(functools.partial(emit, suite), labels):
-                        emit(suite, labels | measure())
+    run_all(lambda _: None, timed=False)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    print(READY, flush=True)
+    if sys.stdin.readline():
+        run_all(lambda record: print(json.dumps({"record": record}), flush=True), timed=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""What figures are taken on: real logits, four ways to sample them, and a trainer's shapes."""
+"""What figures are taken on: real logits, four ways to sample them, and whole steps."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+Models = dict[str, np.ndarray]
 
 MODES: dict[str, dict[str, Any]] = {
     "top_k_p": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
@@ -14,15 +16,19 @@ MODES: dict[str, dict[str, Any]] = {
 GPU_ROWS = (1, 16, 128, 1024)
 GPU_DTYPES = ("bfloat16", "float32")
 
-# Reinforcement learning, at the vocabulary of Qwen's models.
-RL_VOCAB = 151_936
+# The whole steps of servers and trainers, at the vocabulary of Qwen's models.
+QWEN_VOCAB = 151_936
+QWEN_VOCAB_WITHOUT_PADDING = 151_665
+STEP_ROWS = (16, 128, 1024)
+STEP_BATCHES = 4
 ROLLOUTS: dict[str, dict[str, Any]] = {"rollout": {}, "rollout_p": {"top_p": 0.95}}
-GPU_ROLLOUT_ROWS = (16, 128, 1024)
-ROLLOUT_BATCHES = 4
 GPU_HIDDEN_SHAPE = (16_384, 2048)
+TOP_LOGPROBS = 5
+DRAFTED = 4
+DRAFTS: dict[str, dict[str, Any]] = {"draft": {}, "draft_k_p": MODES["top_k_p"]}
 
 
-def load(folder: Path) -> dict[str, np.ndarray]:
+def load(folder: Path) -> Models:
     """Each `name.npy` holds some rows of one model."""
     models = {path.stem: np.load(path).astype(np.float32) for path in sorted(folder.glob("*.npy"))}
     if "xlm-roberta" in models:
@@ -31,16 +37,21 @@ def load(folder: Path) -> dict[str, np.ndarray]:
     return models
 
 
-def rl_logits(models: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The widest model's rows, cut or repeated to RL_VOCAB, and rows with a much heavier tail."""
+def qwen_sized(models: Models) -> Models:
+    """The widest model's rows, cut or repeated to QWEN_VOCAB."""
     name = max(models, key=lambda name: models[name].shape[1])
-    real = models[name].take(np.arange(RL_VOCAB), axis=1, mode="wrap")
-    return {name: real, "normal": 3 * np.random.default_rng(0).normal(size=real.shape)}
+    return {name: models[name].take(np.arange(QWEN_VOCAB), axis=1, mode="wrap")}
 
 
-def text_tokens(rows: int) -> np.ndarray:
+def rollout_logits(models: Models) -> Models:
+    """Those, and rows with a much heavier tail."""
+    normal = np.random.default_rng(0).standard_normal((12, QWEN_VOCAB), np.float32)
+    return qwen_sized(models) | {"normal": 3 * normal}
+
+
+def text_tokens(shape: int | tuple[int, ...], seed: int = 0) -> np.ndarray:
     """Tokens whose frequency falls with their index, as a text's do."""
-    return np.exp(np.random.default_rng(0).uniform(0, np.log(RL_VOCAB), rows)).astype(np.int32) - 1
+    return (QWEN_VOCAB ** np.random.default_rng(seed).random(shape)).astype(np.int32) - 1
 
 
 def rotation(available: int, rows: int) -> np.ndarray:
@@ -55,3 +66,43 @@ def awkward(kind: str, vocab: int) -> np.ndarray:
     ascending = np.sort(3 * noise)
     rows = {"flat": 0.1 * noise, "ascending": ascending, "descending": ascending[:, ::-1]}
     return rows.get(kind, np.ones_like(noise))
+
+
+def mixed_settings(rows: int) -> dict[str, np.ndarray]:
+    """A server's batch. Its rows are greedy and then of each mode, in turn."""
+    off = {"temperature": 1.0, "top_k": QWEN_VOCAB, "top_p": 1.0, "min_p": 0.0}
+    turns = [off | mode for mode in ({"temperature": 0.0}, *MODES.values())]
+    return {
+        name: np.resize([turn[name] for turn in turns], rows).astype(
+            np.int32 if name == "top_k" else np.float32
+        )
+        for name in off
+    }
+
+
+def biases(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Sixteen tokens a row, and what to add to their logits."""
+    tokens = np.add.outer(np.arange(rows), 997 * np.arange(16)).astype(np.int32)
+    return tokens, np.random.default_rng(2).normal(0, 3, tokens.shape).astype(np.float32)
+
+
+def penalties(rows: int) -> dict[str, np.ndarray]:
+    """The arguments of a `Penalties`, halfway through a long answer."""
+    amounts = {"repetition": 1.1, "presence": 0.5, "frequency": 0.1}
+    return {name: np.full(rows, amount, np.float32) for name, amount in amounts.items()} | {
+        "prompt_tokens": text_tokens((rows, 1024), seed=0),
+        "output_tokens": text_tokens((rows, 1024), seed=1),
+    }
+
+
+def drafts(real: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A target's logits, drafted tokens, and the logits of a draft model that is near the target.
+
+    There is a sequence for each row of `real`. A larger batch repeats them.
+    """
+    random = np.random.default_rng(3)
+    target = real[np.arange(len(real) * (DRAFTED + 1)).reshape(len(real), -1) % len(real)]
+    shape = DRAFTED, real.shape[1]
+    draft = target[:, :DRAFTED] + 0.5 * random.standard_normal(shape, np.float32)
+    tokens = (draft + random.gumbel(size=shape).astype(np.float32)).argmax(-1)
+    return target, tokens.astype(np.int32), draft

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import os
 import subprocess
 import sys
@@ -60,7 +61,7 @@ def test_a_run_holds_the_jobs_that_were_selected(tmp_path):
     result = run("run", "--logits", tmp_path, "--output", tmp_path / "run.json", *options)
     assert result.returncode == 0, result.stderr
     records = json.loads((tmp_path / "run.json").read_text())["suites"]["grid"]
-    assert [record["by"] for record in records] == ["floor", "fused", "jax/by_mask_and_running_sum"]
+    assert [record["by"] for record in records] == ["fused", "jax/by_mask_and_running_sum", "floor"]
     assert all(record["microseconds"] > 0 for record in records)
     assert "## cpu.leads" in result.stdout
     assert (tmp_path / "run.png").exists()
@@ -75,9 +76,66 @@ def test_a_job_that_fails_leaves_the_others(load, monkeypatch):
         yield job({"by": "second"}, lambda _, x: (x, -x), inputs, calls=2)
         raise MemoryError
 
-    load("run").measure("suite", jobs(), records.append)
+    def add(_, record):
+        records.append(record)
+
+    load("run").time_all(load("run").compile_all({"suite": jobs()}, add, math.inf), add)
     failed = {record["by"]: "error" in record for record in records}
     assert failed == {"first": True, "second": False, "the rest of the suite": True}
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("print(READY); input(); print(RECORD)", ["microseconds"]),
+        ("print(READY); input(); print(RECORD); raise SystemExit(3)", ["microseconds", "error"]),
+        ("raise SystemExit(3)", ["error"]),
+        ("input()", ["error"]),
+    ],
+    ids=["works", "dies while timing", "dies while compiling", "hangs"],
+)
+def test_a_peer_that_fails_loses_only_its_own_times(load, monkeypatch, tmp_path, program, expected):
+    peers, records = load("peers"), []
+    record = json.dumps({"record": {"microseconds": 1.0}})
+    (tmp_path / "peer.py").write_text(f"READY, RECORD = {peers.READY!r}, {record!r}\n{program}")
+    monkeypatch.setattr(peers, "PROGRAM", tmp_path / "peer.py")
+    peer = peers.Peer(tmp_path, "grid", "vllm", load("selection").Selection([], {}))
+    peer.wait_until_compiled(0.1 if program == "input()" else 60)
+    peer.measure(lambda _, record: records.append(record))
+    assert [list(record)[-1] for record in records] == expected
+
+
+def test_both_sides_of_the_sweep_do_the_same_work(load):
+    sweep, key = load("sweep_suites"), jax.random.PRNGKey(0)
+    contests = sweep.contests(60)
+    names = frozenset(name for contest in contests.values() for name in contest.operands)
+    arrays = sweep.operands(key, 16, 60, names)
+    # Under top-k plain JAX draws among the first tokens, with other noise.
+    del contests["top_k_p"]
+    for name, contest in contests.items():
+        given = [arrays[operand] for operand in contest.operands]
+        ours = jax.tree.leaves(jax.jit(contest.ours)(key, *given))
+        if name == "verify_draft":
+            ours[0] = ours[0][np.arange(16), ours[1]]
+        for route in contest.plain.values():
+            for a, b in zip(ours, jax.tree.leaves(jax.jit(route)(key, *given)), strict=True):
+                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_the_sweep_names_the_cells_that_lose(tmp_path):
+    pytest.importorskip("matplotlib")
+    times = {(2, "fused"): 6.0, (2, "jax/a"): 9.0, (2, "jax/b"): 3.0}
+    times |= {(16, "fused"): 2.4, (16, "jax/a"): 2.0, (256, "fused"): 1.0}
+    sweep = [
+        {"mode": "plain", "rows": 1, "vocab": vocab, "by": by, "microseconds": time}
+        for (vocab, by), time in times.items()
+    ]
+    results = {"platform": "gpu", "device": "H100", "jax": "0.11.2", "suites": {"sweep": sweep}}
+    (tmp_path / "run.json").write_text(json.dumps(results))
+    text = run("report", tmp_path / "run.json", "--heat-map", tmp_path / "sweep.png").stdout
+    assert "| `plain` | 1.55 | 1.20 | 2.00 | 1 x 2 | 1 of 2 |" in text
+    assert text.endswith("| --- |\n| `plain` | 1 | 2 | 6.0 | 3.0 | 2.00 |\n\n")
+    assert (tmp_path / "sweep.png").exists()
 
 
 def save_grid(path, times, device="H100"):
