@@ -92,7 +92,7 @@ def contests(vocab: int) -> dict[str, Contest]:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def operands(key: jax.Array, rows: int, vocab: int, names: frozenset[str]) -> dict[str, jax.Array]:
     """Normal logits of deviation 3, and what the functions take beside them."""
-    noise, other = jax.random.normal(key, (2, rows, vocab))
+    noise, other = (jax.random.normal(own, (rows, vocab)) for own in jax.random.split(key))
     logits, tokens = (3 * noise).astype(usual_dtype()), jnp.arange(rows) % vocab
     made = {
         "logits": logits,
