@@ -28,7 +28,10 @@ def solve(operands: Arrays, request: Request) -> Arrays:
     else:
         draw = _primitive.solve if request.vocab_axis is None else split_draw.solve
 
-    edited, of_edited = _edits.applied(operands, request)
+    if draw is _primitive.solve:
+        edited, of_edited = _source.with_allowed_in_bitmask(operands, request), request
+    else:
+        edited, of_edited = _edits.applied(operands, request)
     sees_other_logits = request.kind == "raw" and ("allowed" in operands or _edits.are_in(operands))
     if "logprob" not in request.results or not (searches or sees_other_logits):
         return draw(edited, of_edited)

@@ -1,7 +1,8 @@
 """Applies the request's part of a `Logits`: `allowed`, and then the edits, a bias and penalties.
 
-`allowed` only joins the bitmask. Edits change the order of the logits, so they are made in a
-float32 copy. No floats are added by a scatter, whose order varies, so results repeat bit for bit.
+`allowed` only joins the bitmask. "fused" takes the edits as they are. Everything else makes them
+here, in a float32 copy. No floats are added by a scatter, whose order varies, so results repeat bit
+for bit.
 """
 
 import functools
@@ -21,16 +22,21 @@ def are_in(operands: Arrays) -> bool:
 
 
 def applied(operands: Arrays, request: Request) -> tuple[Arrays, Request]:
-    """What the primitive takes. Any head must have been applied."""
+    """The same call with no `allowed` and no edits. Any head must have been applied."""
     if not are_in(operands):
         return _source.with_allowed_in_bitmask(operands, request), request
     columns = shards.own_columns(operands["logits"].shape[-1], request)
     unedited = _source.with_allowed_in_bitmask(_source.only(operands, "logits", "allowed"), request)
     logits = _rows.final_logits(*_partials.as_row(unedited, request, columns))
+    # Under vmap, rows that share their logits may differ in their edits.
+    rows = (x.shape[: logits.ndim - 1] for x in (logits, *_source.only(operands, *EDITS).values()))
+    logits = jnp.broadcast_to(logits, (*jnp.broadcast_shapes(*rows), logits.shape[-1]))
     if "bias_tokens" in operands:
-        logits = _biased(
-            logits, columns.positions(operands["bias_tokens"]), operands["bias_values"]
-        )
+        tokens, values = operands["bias_tokens"], operands["bias_values"]
+        exists = (tokens >= 0) & (tokens < _source.whole_vocab(operands, request))
+        logits = _biased(logits, columns.positions(tokens), values)
+        # The whole row is NaN, so that no bitmask can hide it.
+        logits = jnp.where((exists & jnp.isnan(values)).any(-1, keepdims=True), jnp.nan, logits)
     if "output_tokens" in operands:
         logits = _penalised_in_lists(logits, columns, operands)
     rest = _source.without(operands, "allowed", *EDITS)

@@ -17,8 +17,8 @@ from ._request import Arrays, Request
 class Logits(LogitsFields):
     """A pytree that describes logits, for any function that takes them to compute as it goes.
 
-    `f(logits)` is `f(logits.array())` within the tolerance, and makes that float32 copy only for a
-    bias or penalties. `kind="raw"` alone differs: its log-probabilities, ranks, entropy and top
+    `f(logits)` is `f(logits.array())` within the tolerance, and "fused" draws and scores without
+    that float32 copy. `kind="raw"` alone differs: its log-probabilities, ranks, entropy and top
     tokens see the model's part, and ignore `allowed`, `bias` and `penalties`.
     The steps are taken in the order below, and gradients flow to `values` and `head`.
 

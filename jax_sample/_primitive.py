@@ -23,7 +23,8 @@ sample_p.multiple_results = True
 def solve(operands: Arrays, request: Request) -> Arrays:
     """Returns the results that `request` names. None of them carries a gradient.
 
-    The first must be `token` or `row_max`, which give the batch's shape and show invalid rows.
+    The first must be `token`, `row_max` or `num_accepted`, which give the batch's shape and show
+    invalid rows.
     """
     arrays = vary_alike(jax.lax.stop_gradient(list(operands.values())))
     results = sample_p.bind(*arrays, names=tuple(operands), request=request)

@@ -32,6 +32,10 @@ class Request(NamedTuple):
     kind: Kind = "filtered"
     top_n: int = 0
     num_scored: Any = 0
+    # `verify_draft`'s K + 1, and the `soft_cap` and `vocab_size` of its draft.
+    num_positions: Any = 0
+    draft_soft_cap: float | None = None
+    draft_vocab_size: int | None = None
     # What Python knows of the settings: that every row is greedy, or has top-k on and this small.
     all_greedy: bool = False
     top_k_bound: int | None = None
@@ -41,6 +45,10 @@ class Request(NamedTuple):
     def new(cls, batch: Shape, **fields: Any) -> "Request":
         """A public call's request, which takes the tuning that is now in force."""
         return cls(batch, tuning=tuple(TUNING.items()), **fields)
+
+    @property
+    def verifies(self) -> bool:
+        return "num_accepted" in self.results
 
     def but(self, **changes: Any) -> "Request":
         return self._replace(**changes)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from . import _edits, _primitive, _source
+from . import _primitive, _source
 from ._arguments import checks
 from ._arguments.call import Call
 from ._arguments.convert import compiled
@@ -32,5 +32,6 @@ def top_tokens(
 def _top_tokens(operands: Arrays, request: Request) -> jax.Array:
     if not request.top_n:
         return jnp.zeros((*request.batch, 0), jnp.int32)
-    operands, request = _edits.applied(_source.with_head_applied(operands, request), request)
+    operands = _source.with_head_applied(operands, request)
+    operands = _source.with_allowed_in_bitmask(operands, request)
     return _primitive.solve(operands, request.but(results=("row_max", "top_tokens")))["top_tokens"]

@@ -158,7 +158,8 @@ def add_bias(row, tokens, values):
     for token in set(tokens) & set(range(len(row))):
         own = np.float64(values[tokens == token])
         if np.isnan(own).any():
-            row[token] = np.nan
+            row[:] = np.nan
+            return
         elif -np.inf in own or row[token] == -np.inf:
             row[token] = -np.inf
         else:

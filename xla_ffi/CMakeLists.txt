@@ -1,7 +1,7 @@
 include_directories(.)
 
 # The CPU kernels. With no contraction into fused multiply-adds, all instruction sets round alike.
-add_library(cpu_kernels STATIC cpu/sampler.cc cpu/instruction_sets.cc)
+add_library(cpu_kernels STATIC cpu/sampler.cc cpu/verify.cc cpu/instruction_sets.cc)
 target_compile_options(cpu_kernels PRIVATE -ffp-contract=off -Wall)
 target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
 
@@ -24,23 +24,24 @@ add_library(dispatch STATIC cuda/dispatch.cc)
 # The CUDA kernels.
 if(JAX_SAMPLE_CUDA)
   add_library(cuda_kernels STATIC
+              cuda/edits.cu cuda/verify/launch.cu
               cuda/fused.cc cuda/support.cu cuda/cluster/launch.cc cuda/sort/plan.cu
               cuda/tiled/launch_draw.cu cuda/tiled/launch_softmax.cu)
   target_link_libraries(cuda_kernels PUBLIC dispatch Threads::Threads)
   target_include_directories(cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-  function(add_cluster_kernels logit transform)
-    set(name cluster_${logit}_${transform})
+  function(add_cluster_kernels logit source)
+    set(name cluster_${logit}_${source})
     add_library(${name} OBJECT cuda/cluster/kernel.cu)
-    target_compile_definitions(${name} PRIVATE JAX_SAMPLE_LOGIT=${logit} JAX_SAMPLE_TRANSFORM=${transform})
+    target_compile_definitions(${name} PRIVATE JAX_SAMPLE_LOGIT=${logit} JAX_SAMPLE_SOURCE=${source})
     target_sources(cuda_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
   endfunction()
 
   foreach(logit Float16 BFloat16 float)
-    add_cluster_kernels(${logit} Identity)
-    add_cluster_kernels(${logit} SoftCap)
+    add_cluster_kernels(${logit} LogitSource)
+    add_cluster_kernels(${logit} EditedSource)
   endforeach()
-  add_cluster_kernels(double Identity)
+  add_cluster_kernels(double LogitSource)
 endif()
 
 if(JAX_SAMPLE_NATIVE_TESTS)

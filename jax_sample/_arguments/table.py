@@ -48,24 +48,6 @@ class Result:
     width: int | str = 0  # A string names the field of the request that holds it.
 
 
-OPERANDS = {
-    "logits": Input(None, width=None),
-    "bitmask": Input(jnp.int32, width=None, by_position=True),
-    "key": Input(jnp.uint32, width=2),
-    # A row's number in the array of noise, and that array's count of rows. See `Noise.place`.
-    "noise_place": Input(jnp.uint32, width=2),
-    "temperature": Input(jnp.float32, default=1, range=NOT_NEGATIVE),
-    "top_k": Input(jnp.int32, default=0),
-    "top_p": Input(jnp.float32, default=1, range=NOT_NEGATIVE),
-    "min_p": Input(jnp.float32, default=0, range=UNIT_INTERVAL),
-    "random_val": Input(jnp.float32, default=1, range=UNIT_INTERVAL),
-    # The token that `logprob` is about, in place of the drawn one.
-    "given_token": Input(jnp.int32),
-    "scored_tokens": Input(jnp.int32, width=None),
-}
-SETTINGS = tuple(name for name, operand in OPERANDS.items() if operand.default is not None)
-
-# The parts of a `Logits` that plain JAX deals with before the primitive.
 PENALTIES = {
     "repetition": Input(jnp.float32, default=1, range=POSITIVE),
     "presence": Input(jnp.float32, default=0, range=FINITE),
@@ -77,8 +59,29 @@ EDITS = PENALTIES | {
     "output_tokens": Input(jnp.int32, width=None),
     "prompt_tokens": Input(jnp.int32, width=None),
 }
-LOGITS_PARTS = EDITS | {
-    "logits": OPERANDS["logits"],
+# All that makes a row. In `verify_draft` the draft has these too, with "draft_" before each name.
+ROW = EDITS | {
+    "logits": Input(None, width=None),
+    "bitmask": Input(jnp.int32, width=None, by_position=True),
+}
+OPERANDS = ROW | {
+    "key": Input(jnp.uint32, width=2),
+    # A row's number in the array of noise, and that array's count of rows. See `Noise.place`.
+    "noise_place": Input(jnp.uint32, width=2),
+    "temperature": Input(jnp.float32, default=1, range=NOT_NEGATIVE),
+    "top_k": Input(jnp.int32, default=0),
+    "top_p": Input(jnp.float32, default=1, range=NOT_NEGATIVE),
+    "min_p": Input(jnp.float32, default=0, range=UNIT_INTERVAL),
+    "random_val": Input(jnp.float32, default=1, range=UNIT_INTERVAL),
+    # The token that `logprob` is about, in place of the drawn one.
+    "given_token": Input(jnp.int32),
+    "scored_tokens": Input(jnp.int32, width=None),
+    "draft_tokens": Input(jnp.int32, width=None),
+}
+SETTINGS = tuple(n for n, x in OPERANDS.items() if x.default is not None and n not in PENALTIES)
+
+# Plain JAX deals with the last two before the primitive.
+LOGITS_PARTS = ROW | {
     "head": Input(None, width=None),
     "allowed": Input(jnp.int32, width=None, by_position=True),
 }
@@ -87,7 +90,6 @@ INPUTS = {
     **OPERANDS,
     **LOGITS_PARTS,
     **{f"draft_{name}": part for name, part in LOGITS_PARTS.items()},
-    "draft_tokens": Input(jnp.int32, width=None),
     "tokens": Input(jnp.int32),
 }
 # With its head, an input of logits holds hidden states instead. Only a head has no batch axes.
@@ -98,6 +100,8 @@ RESULTS = {
     "logprob": Result(jnp.float32, math.nan),
     "top_tokens": Result(jnp.int32, -1, width="top_n"),
     "top_logprobs": Result(jnp.float32, math.nan, width="top_n"),
+    # Only the handlers have this. With it, they may give the three lists in any order.
+    "top_logits": Result(jnp.float32, math.nan, width="top_n"),
     "num_kept": Result(jnp.int32, 0),
     "row_max": Result(jnp.float32, math.nan),
     # Kept are the tokens above `cut_logit`, and those equal to it up to `cut_index`.
@@ -110,5 +114,8 @@ RESULTS = {
     "entropy": Result(jnp.float32, math.nan),
     # log(sum(exp(z))) over the distribution that `kind` names. It is -inf if all logits are.
     "log_total": Result(jnp.float32, math.nan),
+    # `verify_draft`'s. Its batch is the sequences, and its rows and settings have one more axis.
+    "num_accepted": Result(jnp.int32, -1),
+    "verified_tokens": Result(jnp.int32, -1, width="num_positions"),
 }
 TOP_RESULTS = ("top_tokens", "top_logprobs")

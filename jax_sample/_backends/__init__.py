@@ -16,6 +16,8 @@ class Backend(NamedTuple):
     platforms: tuple[str, ...] | None = None  # None is all of them.
     # What keeps it from running on one of its own platforms, and what to do about that, or "".
     obstacle: Callable[[Destination], str] = lambda _: ""
+    # Whether it takes a bias and penalties, and `verify_draft` as one call.
+    takes_whole_steps: bool = False
 
     def is_for(self, destination: Destination) -> bool:
         return self.platforms is None or destination.platform in self.platforms
@@ -23,7 +25,9 @@ class Backend(NamedTuple):
 
 # In order of preference.
 BACKENDS: dict[Implementation, Backend] = {
-    "fused": Backend(lowering.solve, ("cpu", "cuda"), availability.obstacle),
+    "fused": Backend(
+        lowering.solve, ("cpu", "cuda"), availability.obstacle, takes_whole_steps=True
+    ),
     "cub": Backend(lowering.solve, ("cuda",), availability.obstacle),
     "xla": Backend(rule.solve),
 }

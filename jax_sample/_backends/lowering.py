@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
+from .. import _edits, _verification
 from .._arguments.table import RESULTS
-from .._request import Request
-from . import BACKENDS, choose
+from .._request import Arrays, Request
+from . import BACKENDS, Backend, choose
 from .destination import Destination
 
 
@@ -21,7 +22,8 @@ def lower(
     platform: str | None,
 ) -> Any:
     destination = Destination.of(ctx.module_context, platform)
-    if any(jax.export.is_symbolic_dim(size) for size in (*request.batch, request.num_scored)):
+    sizes = (*request.batch, request.num_scored, request.num_positions)
+    if any(jax.export.is_symbolic_dim(size) for size in sizes):
         # A sharding rule would have to state the sizes.
         destination = dataclasses.replace(destination, partitioned_devices=1)
     chosen = choose(request.implementation, destination)
@@ -30,7 +32,25 @@ def lower(
         if 0 in request.batch:
             return [jnp.zeros(request.shape_of(n), RESULTS[n].dtype) for n in request.results]
         operands = dict(zip(names, arrays, strict=True))
-        results = BACKENDS[chosen].solve(operands, request.but(implementation=chosen), destination)
+        results = _solve(
+            BACKENDS[chosen], operands, request.but(implementation=chosen), destination
+        )
         return [results[name] for name in request.results]
 
     return mlir.lower_fun(solve)(ctx, *values)
+
+
+def _solve(
+    backend: Backend, operands: Arrays, request: Request, destination: Destination
+) -> Arrays:
+    # The size of a handler's workspace follows from the number of positions.
+    as_it_is = backend.takes_whole_steps and not jax.export.is_symbolic_dim(request.num_positions)
+
+    def solve(operands: Arrays, request: Request) -> Arrays:
+        return backend.solve(operands, request, destination)
+
+    if as_it_is:
+        return solve(operands, request)
+    if request.verifies:
+        return _verification.in_steps(solve, operands, request)
+    return solve(*_edits.applied(operands, request))

@@ -20,7 +20,9 @@ def statistics(request: Request) -> tuple[str, ...]:
 def solve(operands: Arrays, request: Request) -> Arrays:
     if request.vocab_axis is not None and request.kind == "filtered":
         return shards.with_whole_rows(solve, operands, request)
-    operands, request = _edits.applied(operands, request)
+    if request.vocab_axis is not None:
+        operands, request = _edits.applied(operands, request)
+    operands = _source.with_allowed_in_bitmask(operands, request)
     return _solve(request, operands["logits"], _source.without(operands, "logits"))
 
 
@@ -47,7 +49,13 @@ def _differentiate(request: Request, primals: Any, tangents: Any) -> tuple[Array
     @jax.checkpoint
     def stand_ins(logits: jax.Array, others: Arrays, results: Arrays) -> Arrays:
         columns = shards.own_columns(logits.shape[-1], request)
-        return gradient.stand_ins(others | {"logits": logits}, request, columns, results)
+        operands = others | {"logits": logits}
+        if not _edits.are_in(others):
+            return gradient.stand_ins(operands, request, columns, results)
+        # The copy may round an edit otherwise than the handler did, so it needs a cut of its own.
+        edited, of_edited = _edits.applied(operands, request)
+        own = _primitive.solve(edited, of_edited)
+        return gradient.stand_ins(edited, of_edited, columns, own)
 
     # The results that have no stand-in are constants here, and so get zeros of the right type.
     _, changes = jax.jvp(

@@ -85,6 +85,7 @@ class Case {
         const float u = Noise{seed, 7, 0, 0, {}}.uniform(at);
         const double value = make_logit((at / width + seed) % kStyles, at % width, u, random_);
         logits[at] = narrow<decltype(logit)>(int32_t(at % width) < vocab ? value : NAN);
+        values_.push_back(widen(logits[at]));
       }
       p.logits = {memory_.copy(logits), 1, width};
     });
@@ -132,14 +133,14 @@ class Case {
     return results;
   }
 
-  Problem problem;
-
- private:
+  // An operand with as many of the values for each row.
   template <class T>
-  Operand<T> per_row(std::vector<T> choices) {
-    std::vector<T> values(problem.batch.rows);
-    for (T& value : values) value = choices[random_() % choices.size()];
-    return {memory_.copy(values), 1, 1};
+  Operand<T> operand(const std::vector<T>& values) {
+    return {memory_.copy(values), 1, int32_t(values.size() / problem.batch.rows)};
+  }
+
+  Operand<void> logits(const std::vector<float>& values) {
+    return {memory_.copy(values), 1, problem.logits.width};
   }
 
   template <class T>
@@ -149,6 +150,21 @@ class Case {
     results_.emplace_back(result.data, words);
   }
 
+  // The stored logits.
+  const std::vector<float>& values() const { return values_; }
+  std::mt19937& random() { return random_; }
+
+  Problem problem;
+
+ private:
+  template <class T>
+  Operand<T> per_row(std::vector<T> choices) {
+    std::vector<T> values(problem.batch.rows);
+    for (T& value : values) value = choices[random_() % choices.size()];
+    return operand(values);
+  }
+
+  std::vector<float> values_;
   std::mt19937 random_;
   Memory memory_;
   std::vector<std::pair<void*, size_t>> results_;

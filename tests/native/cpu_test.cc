@@ -2,10 +2,8 @@
 // instruction set and every spread over threads must give the same bits, on any machine.
 #include <thread>
 
-#include "cases.h"
-#include "cpu/instruction_sets.h"
-#include "cpu/sampler.h"
-#include "host_memory.h"
+#include "cpu_runner.h"
+#include "step_cases.h"
 
 using namespace jax_sample;
 using namespace jax_sample::test;
@@ -25,6 +23,25 @@ static void test_soft_cap(Checks& checks, uint32_t step) {
   checks.expect(rises, "the soft cap never decreases");
   checks.expect(accurate && cap(kInfinity) == 30 && cap(-kInfinity) == -kInfinity,
                 "the soft cap is accurate");
+}
+
+static void test_steps(Checks& checks) {
+  uint32_t seed = 0;
+  for (const LogitType type : {LogitType::kFloat16, LogitType::kBFloat16, LogitType::kFloat32}) {
+    for (const int32_t vocab : {1, 33, 4099, 9001}) {
+      for (const Task task : {Task::kSample, Task::kLogprobs, Task::kCdfOrScore}) {
+        ++seed;
+        test_edits(checks, CpuRunner{}, type, task, 60, vocab, seed % 5 ? 200 : 0, seed);
+        if (task != Task::kSample)
+          test_lists_in_any_order(checks, CpuRunner{}, type, task, 22, vocab, ++seed);
+        const CpuRunner baseline = {cpu::instruction_sets().front().loops};
+        ++seed;
+        checks.expect_same(run_verification(checks, CpuRunner{}, type, 30, vocab, seed),
+                           run_verification(checks, baseline, type, 30, vocab, seed),
+                           "a verification on two instruction sets", {});
+      }
+    }
+  }
 }
 
 // With --exhaustive, the soft cap is checked on every float32, which takes a minute.
@@ -62,6 +79,7 @@ int main(int argc, char** argv) {
   for_each_further_kernel(test);
   printf("digest with cdf draws, scores and caps %016llx\n",
          static_cast<unsigned long long>(digest));
+  test_steps(checks);
   test_soft_cap(checks, argc > 1 && std::string_view(argv[1]) == "--exhaustive" ? 1 : 257);
   return checks.finish();
 }

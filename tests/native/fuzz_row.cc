@@ -1,19 +1,33 @@
-// libFuzzer's target: any bytes as one row and its settings. The CPU sampler must stay in bounds,
-// and agree with a sort on all that is exact.
+// libFuzzer's target: any bytes as one row, its settings and its edits. The CPU sampler must stay
+// in bounds, and agree with a sort on all that is exact.
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <cstdlib>
 
 #include "core/rule.h"
-#include "cpu/instruction_sets.h"
-#include "cpu/sampler.h"
-#include "host_memory.h"
+#include "cpu_runner.h"
 
 using namespace jax_sample;
 
 #define REQUIRE(condition) ((condition) ? void() : abort())
 
 namespace {
+
+// The row is the target at both positions, and without its settings and edits it is the draft.
+void fuzz_verification(const Problem& p, int32_t drafted, const cpu::Loops& loops) {
+  if (!p.key) return;
+  Verification v = {p};
+  for_each_result(v.target, [](const char*, auto& result, int32_t) { result = {}; });
+  v.target.task = v.draft.task = Task::kCdfOrScore, v.target.kind = LogprobKind::kFiltered;
+  v.target.key = {}, v.target.scored_tokens = {}, v.target.batch = {2, 1, {2}};
+  v.draft.type = p.type, v.draft.vocab = p.vocab, v.draft.logits = p.logits;
+  v.sequences.key = p.key, v.sequences.noise = p.noise;
+  int32_t accepted = -2, tokens[2];
+  v.draft_tokens = {&drafted, 0, 1}, v.num_accepted = {&accepted, 0},
+  v.verified_tokens = {tokens, 2};
+  test::CpuRunner{&loops}.verify(v);
+  REQUIRE(accepted == -1 || (accepted <= 1 && uint32_t(tokens[accepted]) < uint32_t(p.vocab.size)));
+}
 
 template <class Source>
 void fuzz(FuzzedDataProvider& input, Problem p) {
@@ -61,6 +75,21 @@ void fuzz(FuzzedDataProvider& input, Problem p) {
     p.bitmask = {memory.copy(std::vector<int32_t>(width, input.ConsumeIntegral<int32_t>())), 0,
                  width};
   }
+  if (!Source::kPlain) {
+    const auto tokens = [&]() -> Operand<int32_t> {
+      std::vector<int32_t> list(input.ConsumeIntegralInRange(0, 20));
+      for (int32_t& entry : list) {
+        entry = input.ConsumeBool() ? input.ConsumeIntegralInRange(-1, vocab)
+                                    : input.ConsumeIntegral<int32_t>();
+      }
+      return {memory.copy(list), 0, int32_t(list.size())};
+    };
+    p.output_tokens = tokens(), p.prompt_tokens = tokens(), p.bias_tokens = tokens();
+    std::vector<float> bias(p.bias_tokens.width);
+    for (float& value : bias) value = bit_cast<float>(input.ConsumeIntegral<uint32_t>());
+    p.bias_values = {memory.copy(bias), 0, p.bias_tokens.width};
+    p.repetition = setting(2), p.presence = setting(2), p.frequency = setting(2);
+  }
   const auto& sets = cpu::instruction_sets();
   const cpu::Loops& loops = *sets[input.ConsumeIntegralInRange<size_t>(0, sets.size() - 1)].loops;
 
@@ -71,7 +100,9 @@ void fuzz(FuzzedDataProvider& input, Problem p) {
     reinterpret_cast<uint8_t*>(logits.data())[at] = bytes[at % bytes.size()];
   }
   p.logits = {memory.copy(logits), 0, vocab};
-  cpu::solve_row(p, 0, loops);
+  REQUIRE(attach_edit_workspace(p, test::CpuRunner::take(memory, edit_workspace_size(p))).ok());
+  cpu::solve(p, loops, {});
+  if (!wide) fuzz_verification(p, scored, loops);
 
   const auto row = p.logits_of<Source>(0);
   const Settings settings = p.settings_of(0);
@@ -112,6 +143,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (p.type != LogitType::kFloat64 && input.ConsumeBool()) {
     p.soft_cap = SoftCap::at(input.ConsumeFloatingPointInRange(0.1f, 100.0f));
   }
-  with_source(p, [&](auto source) { fuzz<decltype(source)>(input, p); });
+  with_edited_source(p, input.ConsumeBool(),
+                     [&](auto source) { fuzz<decltype(source)>(input, p); });
   return 0;
 }

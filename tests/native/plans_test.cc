@@ -6,10 +6,12 @@
 #include <future>
 #include <string_view>
 
-#include "cases.h"
+#include "cpu_runner.h"
 #include "cuda/fused.h"
 #include "cuda/sort/plan.h"
+#include "cuda/verify/launch.h"
 #include "soft_cap_check.h"
+#include "step_cases.h"
 
 namespace jax_sample::test {
 namespace {
@@ -120,7 +122,9 @@ void test_tiles(Checks& checks, Job& job) {
 void test_tiled_routes(Checks& checks, Job& job) {
   Problem& p = job.problem;
   job.take_results();
-  p.top_k = {}, p.top_p = {}, p.top_tokens = {}, p.top_logprobs = {};
+  p.top_k = {}, p.top_p = {};
+  if (p.task != Task::kCdfOrScore || p.top_n() > cuda::kMostTiledTopN)
+    p.top_tokens = {}, p.top_logprobs = {};
   if (p.task != Task::kCdfOrScore) p.noise = {NoiseMode::kLow, 23u + p.vocab.size / 2048 % 2};
   if (p.task == Task::kSample) test_tiles(checks, job);
   p.min_p = {};
@@ -182,6 +186,57 @@ void test_soft_cap(Checks& checks) {
                   std::to_string(faults.worst_ulps));
     checks.expect(faults.pruned == 0, "no threshold prunes its own logit", {},
                   std::to_string(faults.pruned));
+  }
+}
+
+// The GPU's Runner for step_cases.h.
+struct GpuRunner {
+  using Memory = DeviceMemory;
+
+  cuda::LaunchOverrides shape;
+
+  void solve(const Problem& problem) const {
+    Memory memory;
+    must(cuda::run_fused(problem, workspaces_for(problem, memory), shape, {}));
+    must(cudaDeviceSynchronize());
+  }
+
+  void verify(Verification v) const {
+    Memory memory;
+    const size_t bytes = lay_out_workspace(v, nullptr);
+    VerificationWorkspaces workspaces = {workspaces_for(v.target, memory)};
+    if (v.draft.logits) workspaces.draft = workspaces_for(v.draft, memory);
+    workspaces.own = {memory.allocate(bytes), bytes};
+    must(cuda::run_verification(v, workspaces, shape, {}));
+    must(cudaDeviceSynchronize());
+  }
+
+  static Workspaces workspaces_for(const Problem& problem, Memory& memory) {
+    Workspaces workspaces = cuda::wanted_workspaces(problem);
+    for_each_workspace(workspaces, [&](const char*, Workspace& workspace) {
+      if (workspace.bytes) workspace.data = memory.allocate(workspace.bytes);
+    });
+    return workspaces;
+  }
+};
+
+void test_steps(Checks& checks, LogitType type, cuda::LaunchOverrides shape, bool small,
+                uint32_t seed) {
+  const GpuRunner runner = {shape};
+  for (const int32_t vocab :
+       small ? std::vector{33, 4099} : std::vector{1, 33, 4099, 20011, 70001}) {
+    const uint32_t rows = small ? kStyles : 100;
+    for (const Task task : {Task::kSample, Task::kLogprobs, Task::kCdfOrScore}) {
+      ++seed;
+      test_edits(checks, runner, type, task, rows, vocab, seed % 5 ? 400 << seed % 3 : 0, seed);
+      if (task != Task::kSample)
+        test_lists_in_any_order(checks, runner, type, task, kStyles, vocab, ++seed);
+      // The two kinds of hardware round differently, which can move a draw where it is close.
+      const Results got = run_verification(checks, runner, type, rows / 2, vocab, ++seed);
+      const Results wanted = run_verification(checks, CpuRunner{}, type, rows / 2, vocab, seed);
+      checks.expect(got[1] == wanted[1] && share_that_differs(got[0], wanted[0]) <= 0.04,
+                    "a verification equals the CPU's", {}, "seed " + std::to_string(seed));
+    }
   }
 }
 
@@ -272,6 +327,14 @@ int main(int argc, char** argv) {
   };
   for_each_kernel(start);
   for_each_further_kernel(start);
+  for (const LogitType type : {LogitType::kFloat16, LogitType::kBFloat16, LogitType::kFloat32}) {
+    for (size_t shape = 0; shape < 3; ++shape) {
+      if (small && shape != size_t(type)) continue;
+      running.push_back(std::async(small ? std::launch::deferred : std::launch::async, test_steps,
+                                   std::ref(checks), type, shapes[shape], small,
+                                   100 * running.size()));
+    }
+  }
   for (auto& thread : running) thread.get();
   if (!small) test_soft_cap(checks);
   test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);

@@ -5,6 +5,7 @@ namespace {
 
 Status set_logits(const Attributes& a, Problem& p) {
   const int32_t width = p.logits.width;
+  if (width == kAbsent) return invalid_argument("the call has no logits");
   if (width == 0) return invalid_argument("logits have no tokens");
   if (a.vocab_size < 0 || a.vocab_size > width) {
     return invalid_argument("vocab_size is ", a.vocab_size, ", and the logits have ", width,
@@ -27,6 +28,12 @@ Status check_widths(const Problem& p) {
     return invalid_argument("top_tokens has ", max(p.top_tokens.width, 0),
                             " entries a row and top_logprobs ", max(p.top_logprobs.width, 0),
                             "; they must be equal and at most ", p.vocab.size);
+  }
+  if (p.top_logits && p.top_logits.width != p.top_tokens.width) {
+    return invalid_argument("top_logits needs top_tokens of its width");
+  }
+  if (p.bias_tokens.width != p.bias_values.width) {
+    return invalid_argument("bias_tokens and bias_values must come together, and be as wide");
   }
   for (const int32_t width : {p.scored_logprobs.width, p.scored_ranks.width}) {
     if (width == kAbsent || width == p.scored_tokens.width) continue;
@@ -60,6 +67,9 @@ Status set_kind(std::string_view kind, Problem& p) {
 
 Status set_task(Problem& p) {
   const bool beyond_token = has_results_beyond_token(p);
+  if (has_edits(p) && (p.random_val || p.stored_cut)) {
+    return invalid_argument("a bias and penalties do not go with random_val or stored_cut");
+  }
   if (p.random_val) {
     p.task = Task::kRandomSample;
     if (beyond_token || p.key || p.min_p || p.soft_cap.cap) {
@@ -97,6 +107,20 @@ Status set_options(const Attributes& attributes, Problem& problem) {
   JAX_SAMPLE_TRY(set_noise(attributes, problem));
   JAX_SAMPLE_TRY(set_kind(attributes.kind, problem));
   return set_task(problem);
+}
+
+Status set_options(const Attributes& attributes, Verification& v) {
+  const Problem& target = v.target;
+  if (target.key || target.random_val || target.given_token || target.scored_tokens ||
+      attributes.kind != "filtered") {
+    return invalid_argument("a verification takes only logits, edits, filters and one key");
+  }
+  JAX_SAMPLE_TRY(set_options(attributes, v.target));
+  v.sequences.noise = target.noise;
+  if (!v.draft.logits) return {};
+  Attributes of_draft;
+  of_draft.soft_cap = attributes.draft_soft_cap, of_draft.vocab_size = attributes.draft_vocab_size;
+  return set_options(of_draft, v.draft);
 }
 
 }  // namespace jax_sample

@@ -3,8 +3,7 @@
 
 #include <string_view>
 
-#include "core/problem.h"
-#include "core/status.h"
+#include "core/verification.h"
 
 namespace jax_sample {
 
@@ -20,6 +19,9 @@ struct Attributes {
   bool cdf = false;
   float soft_cap = 0;      // 0 is none
   int64_t vocab_size = 0;  // 0 is the logits' whole width
+
+  float draft_soft_cap = 0;  // the same two, for a verification's draft
+  int64_t draft_vocab_size = 0;
 
   // These are for tests. They change the route, and never the result.
   std::string_view instruction_set;
@@ -45,6 +47,8 @@ Status read_attribute(Attributes& a, std::string_view name, Read read) {
   if (name == "cdf") return take(a.cdf);
   if (name == "soft_cap") return take(a.soft_cap);
   if (name == "vocab_size") return take(a.vocab_size);
+  if (name == "draft_soft_cap") return take(a.draft_soft_cap);
+  if (name == "draft_vocab_size") return take(a.draft_vocab_size);
   if (name == "instruction_set") return take(a.instruction_set);
   if (name == "block_threads") return take(a.block_threads);
   if (name == "cluster_blocks") return take(a.cluster_blocks);
@@ -54,5 +58,6 @@ Status read_attribute(Attributes& a, std::string_view name, Read read) {
 
 // Fills in the options of a problem that has its buffers, and checks that they all go together.
 Status set_options(const Attributes& attributes, Problem& problem);
+Status set_options(const Attributes& attributes, Verification& verification);
 
 }  // namespace jax_sample

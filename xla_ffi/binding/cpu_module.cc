@@ -4,10 +4,21 @@
 #include "binding/decode.h"
 #include "binding/describe.h"
 #include "cpu/instruction_sets.h"
-#include "cpu/sampler.h"
+#include "cpu/verify.h"
 
 namespace jax_sample {
 namespace {
+
+Status run(Call& call, const cpu::Loops& loops, const cpu::ThreadPool& pool) {
+  if (call.verification) {
+    JAX_SAMPLE_TRY(attach_workspaces(*call.verification, call.verification_workspaces));
+    cpu::verify(*call.verification, loops, pool);
+  } else {
+    JAX_SAMPLE_TRY(attach_edit_workspace(call.problem, call.workspaces.edits));
+    cpu::solve(call.problem, loops, pool);
+  }
+  return {};
+}
 
 Status run_fused(ffi::RemainingArgs operands, ffi::RemainingRets results,
                  ffi::Dictionary attributes, ffi::ThreadPool pool) {
@@ -18,8 +29,7 @@ Status run_fused(ffi::RemainingArgs operands, ffi::RemainingRets results,
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
     if (set.name != name) continue;
     const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-    cpu::solve(call.problem, *set.loops, {pool.num_threads(), schedule});
-    return {};
+    return run(call, *set.loops, {pool.num_threads(), schedule});
   }
   return invalid_argument("this CPU lacks the instruction set ", name);
 }

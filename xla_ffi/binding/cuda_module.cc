@@ -6,17 +6,23 @@
 #include "cuda/fused.h"
 #include "cuda/sort/plan.h"
 #include "cuda/support.h"
+#include "cuda/verify/launch.h"
 
 namespace jax_sample {
 namespace {
 
 Status fused(const Call& call, const cuda::Launcher& launcher) {
   const Attributes& a = call.attributes;
-  return cuda::run_fused(call.problem, call.workspaces,
-                         {a.block_threads, a.cluster_blocks, a.block_tiles}, launcher);
+  const cuda::LaunchOverrides overrides = {a.block_threads, a.cluster_blocks, a.block_tiles};
+  if (call.verification) {
+    return cuda::run_verification(*call.verification, call.verification_workspaces, overrides,
+                                  launcher);
+  }
+  return cuda::run_fused(call.problem, call.workspaces, overrides, launcher);
 }
 
 Status cub(const Call& call, const cuda::Launcher& launcher) {
+  if (call.verification) return invalid_argument("the sort does not verify a draft");
   const Problem& problem = call.problem;
   return cuda::SortPlan(problem.batch.rows, problem.vocab.size, problem.type)
       .run(problem, call.workspaces.main, launcher);

@@ -1,8 +1,6 @@
 #include "binding/decode.h"
 
 #include <algorithm>
-#include <optional>
-#include <vector>
 
 namespace jax_sample {
 namespace {
@@ -22,23 +20,28 @@ std::string describe(Dimensions dimensions) {
 // The operands or the results of a call, to be taken by name.
 class NamedBuffers {
  public:
-  template <class BufferAt>
-  Status fill(std::string_view list, std::string_view names, size_t count, BufferAt buffer_at) {
+  Status fill(std::string_view list, std::string_view names,
+              const std::vector<ffi::AnyBuffer>& buffers) {
+    const size_t count = buffers.size();
     const size_t named = names.empty() ? 0 : std::count(names.begin(), names.end(), ' ') + 1;
     if (named != count)
       return invalid_argument("attribute ", list, " names ", named, " buffers, not ", count);
     buffers_.reserve(count);
     for (size_t at = 0; at < count; ++at) {
       const std::string_view name = names.substr(0, names.find(' '));
-      buffers_.emplace_back(name, buffer_at(at));
+      buffers_.emplace_back(name, buffers[at]);
       names.remove_prefix(std::min(name.size() + 1, names.size()));
     }
     return {};
   }
 
-  std::optional<ffi::AnyBuffer> take(std::string_view name) {
-    const auto found = std::find_if(buffers_.begin(), buffers_.end(),
-                                    [&](const auto& named) { return named.first == name; });
+  // Takes the buffer whose name is `prefix` and then `name`.
+  std::optional<ffi::AnyBuffer> take(std::string_view prefix, std::string_view name) {
+    const auto found = std::find_if(buffers_.begin(), buffers_.end(), [&](const auto& named) {
+      const std::string_view own = named.first;
+      return own.size() == prefix.size() + name.size() && own.substr(prefix.size()) == name &&
+             own.substr(0, prefix.size()) == prefix;
+    });
     if (found == buffers_.end()) return std::nullopt;
     const ffi::AnyBuffer buffer = found->second;
     buffers_.erase(found);
@@ -46,6 +49,17 @@ class NamedBuffers {
   }
 
   const ffi::AnyBuffer* front() const { return buffers_.empty() ? nullptr : &buffers_[0].second; }
+
+  void take_workspace(std::string_view prefix, std::string_view name, Workspace& workspace) {
+    if (const auto buffer = take(prefix, name))
+      workspace = {buffer->untyped_data(), buffer->size_bytes()};
+  }
+
+  void take_workspaces(std::string_view prefix, Workspaces& workspaces) {
+    for_each_workspace(workspaces, [&](const char* name, Workspace& workspace) {
+      take_workspace(prefix, name, workspace);
+    });
+  }
 
   Status check_all_taken() const {
     if (buffers_.empty()) return {};
@@ -56,19 +70,34 @@ class NamedBuffers {
   std::vector<std::pair<std::string_view, ffi::AnyBuffer>> buffers_;
 };
 
+// Decodes the buffers of one problem, whose names start with `prefix`.
 class Decoder {
  public:
-  Decoder(NamedBuffers& operands, NamedBuffers& results, Problem& problem)
-      : operands_(operands), results_(results), problem_(problem) {}
+  Decoder(NamedBuffers& operands, NamedBuffers& results, Problem& problem,
+          std::string_view prefix = "")
+      : operands_(operands), results_(results), problem_(problem), prefix_(prefix) {}
 
-  // The first result has the batch's shape. Operands have its rank, and axes that are full or 1.
-  Status batch(int64_t noise_axes) {
-    if (!results_.front()) return invalid_argument("the call has no result");
-    shape_ = results_.front()->dimensions();
+  // These two are visitors for the tables of buffers. They do nothing after the first error.
+  auto operands() {
+    return [this](const char* name, auto& buffer, int32_t width) {
+      if (status_.ok()) status_ = operand(name, buffer, width);
+    };
+  }
+  auto results() {
+    return [this](const char* name, auto& buffer, int32_t width) {
+      if (status_.ok()) status_ = result(name, buffer, width);
+    };
+  }
+  const Status& status() const { return status_; }
+
+  // Operands have the batch's rank and one more, and batch axes that are full or 1.
+  Status batch(Dimensions shape, int64_t noise_axes = 0) {
+    shape_ = shape;
     Batch& batch = problem_.batch;
-    const size_t rows = results_.front()->element_count();
+    double rows = 1;
+    for (const int64_t size : shape) rows *= size;
     if (rows > INT32_MAX)
-      return invalid_argument("the batch has ", rows, " rows; the most is 2^31 - 1");
+      return invalid_argument("the batch has ", int64_t(rows), " rows; the most is 2^31 - 1");
     batch.rows = rows;
     if (rows == 0) return {};
     int kept = 0;
@@ -84,10 +113,11 @@ class Decoder {
     return {};
   }
 
+ private:
   template <class T>
   Status operand(std::string_view name, Operand<T>& operand, int32_t width) {
-    const auto buffer = operands_.take(name);
-    if (!buffer) return std::is_void_v<T> ? invalid_argument("the call has no logits") : Status{};
+    const auto buffer = operands_.take(prefix_, name);
+    if (!buffer) return {};
     JAX_SAMPLE_TRY(check_type(name, *buffer, operand.data));
     JAX_SAMPLE_TRY(read_width(name, *buffer, width, operand.width));
     uint64_t bit = 1;
@@ -103,7 +133,7 @@ class Decoder {
 
   template <class T>
   Status result(std::string_view name, Result<T>& result, int32_t width) {
-    const auto buffer = results_.take(name);
+    const auto buffer = results_.take(prefix_, name);
     if (!buffer) return {};
     JAX_SAMPLE_TRY(check_type(name, *buffer, result.data));
     JAX_SAMPLE_TRY(read_width(name, *buffer, width, result.width));
@@ -114,7 +144,6 @@ class Decoder {
     return {};
   }
 
- private:
   template <class T>
   static Status check_type(std::string_view name, ffi::AnyBuffer buffer, const T* data) {
     if (buffer.element_type() == data_type(data)) return {};
@@ -154,7 +183,9 @@ class Decoder {
 
   NamedBuffers &operands_, &results_;
   Problem& problem_;
+  std::string_view prefix_;
   Dimensions shape_;
+  Status status_;
 };
 
 Status decode_attributes(const ffi::Dictionary& given, Attributes& attributes) {
@@ -168,38 +199,79 @@ Status decode_attributes(const ffi::Dictionary& given, Attributes& attributes) {
   return {};
 }
 
-Status decode_buffers(Decoder& decoder, Problem& problem) {
-  Status status;
-  for_each_operand(problem, [&](const char* name, auto& operand, int32_t width) {
-    if (status.ok()) status = decoder.operand(name, operand, width);
-  });
-  for_each_result(problem, [&](const char* name, auto& result, int32_t width) {
-    if (status.ok()) status = decoder.result(name, result, width);
-  });
-  return status;
+Status decode_problem(NamedBuffers& operands, NamedBuffers& results, Call& call) {
+  results.take_workspaces("", call.workspaces);
+  if (!results.front()) return invalid_argument("the call has no result");
+  Decoder decoder(operands, results, call.problem);
+  JAX_SAMPLE_TRY(decoder.batch(results.front()->dimensions(), call.attributes.noise_axes));
+  for_each_operand(call.problem, decoder.operands());
+  for_each_result(call.problem, decoder.results());
+  return decoder.status();
+}
+
+Status decode_verification(NamedBuffers& operands, NamedBuffers& results, Call& call) {
+  Verification& v = call.verification.emplace();
+  VerificationWorkspaces& workspaces = call.verification_workspaces;
+  results.take_workspaces("", workspaces.target);
+  results.take_workspaces("draft_", workspaces.draft);
+  results.take_workspace("", kVerificationWorkspace, workspaces.own);
+
+  const Dimensions sequences = results.front()->dimensions();
+  Decoder of_sequences(operands, results, v.sequences);
+  JAX_SAMPLE_TRY(of_sequences.batch(sequences, call.attributes.noise_axes));
+  of_sequences.operands()("key", v.sequences.key, 2);
+  of_sequences.operands()("noise_place", v.sequences.noise_place, 2);
+  for_each_own_buffer(v, of_sequences.operands(), of_sequences.results());
+  JAX_SAMPLE_TRY(of_sequences.status());
+  const int64_t length = v.draft_tokens.width;
+  if (!v.sequences.key || !v.draft_tokens ||
+      (v.verified_tokens && v.verified_tokens.width != length + 1)) {
+    return invalid_argument(
+        "num_accepted needs a key and draft_tokens, and verified_tokens must be one longer than "
+        "those");
+  }
+
+  std::vector<int64_t> shape(sequences.begin(), sequences.end());
+  shape.push_back(length + 1);
+  Decoder of_target(operands, results, v.target);
+  JAX_SAMPLE_TRY(of_target.batch(shape));
+  for_each_operand(v.target, of_target.operands());
+  JAX_SAMPLE_TRY(of_target.status());
+
+  shape.back() = length;
+  Decoder of_draft(operands, results, v.draft, "draft_");
+  JAX_SAMPLE_TRY(of_draft.batch(shape));
+  of_draft.operands()("logits", v.draft.logits, kAnyWidth);
+  if (v.draft.logits) {
+    of_draft.operands()("bitmask", v.draft.bitmask, kAnyWidth);
+    for_each_edit_operand(v.draft, of_draft.operands());
+  }
+  return of_draft.status();
 }
 
 }  // namespace
 
+Status decode_buffers(const std::vector<ffi::AnyBuffer>& given_operands,
+                      const std::vector<ffi::AnyBuffer>& given_results, Call& call) {
+  const Attributes& a = call.attributes;
+  NamedBuffers operands, results;
+  JAX_SAMPLE_TRY(operands.fill("operands", a.operands, given_operands));
+  JAX_SAMPLE_TRY(results.fill("results", a.results, given_results));
+  const bool verifies = a.results.substr(0, a.results.find(' ')) == "num_accepted";
+  JAX_SAMPLE_TRY((verifies ? decode_verification : decode_problem)(operands, results, call));
+  JAX_SAMPLE_TRY(operands.check_all_taken());
+  JAX_SAMPLE_TRY(results.check_all_taken());
+  return verifies ? set_options(a, *call.verification) : set_options(a, call.problem);
+}
+
 Status decode(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes,
               Call& call) {
   JAX_SAMPLE_TRY(decode_attributes(attributes, call.attributes));
-  NamedBuffers operands, results;
-  JAX_SAMPLE_TRY(operands.fill("operands", call.attributes.operands, args.size(),
-                               [&](size_t at) { return *args.get<ffi::AnyBuffer>(at); }));
-  JAX_SAMPLE_TRY(results.fill("results", call.attributes.results, rets.size(),
-                              [&](size_t at) { return **rets.get<ffi::AnyBuffer>(at); }));
-  for_each_workspace(call.workspaces, [&](const char* name, Workspace& workspace) {
-    if (const auto buffer = results.take(name)) {
-      workspace = {buffer->untyped_data(), buffer->size_bytes()};
-    }
-  });
-  Decoder decoder(operands, results, call.problem);
-  JAX_SAMPLE_TRY(decoder.batch(call.attributes.noise_axes));
-  JAX_SAMPLE_TRY(decode_buffers(decoder, call.problem));
-  JAX_SAMPLE_TRY(operands.check_all_taken());
-  JAX_SAMPLE_TRY(results.check_all_taken());
-  return set_options(call.attributes, call.problem);
+  std::vector<ffi::AnyBuffer> operands, results;
+  operands.reserve(args.size()), results.reserve(rets.size());
+  for (size_t at = 0; at < args.size(); ++at) operands.push_back(*args.get<ffi::AnyBuffer>(at));
+  for (size_t at = 0; at < rets.size(); ++at) results.push_back(**rets.get<ffi::AnyBuffer>(at));
+  return decode_buffers(operands, results, call);
 }
 
 ffi::Error to_ffi(const Status& status) {

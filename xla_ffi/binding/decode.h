@@ -4,8 +4,11 @@
 // `operands` and `results` name the buffers, in order.
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "binding/attributes.h"
-#include "core/workspace.h"
+#include "core/verification.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_sample {
@@ -16,7 +19,14 @@ struct Call {
   Problem problem;
   Workspaces workspaces;
   Attributes attributes;
+  // A call whose first result is `num_accepted` has these in place of the first two.
+  std::optional<Verification> verification;
+  VerificationWorkspaces verification_workspaces;
 };
+
+// The call must have its attributes already.
+Status decode_buffers(const std::vector<ffi::AnyBuffer>& operands,
+                      const std::vector<ffi::AnyBuffer>& results, Call& call);
 
 Status decode(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes,
               Call& call);

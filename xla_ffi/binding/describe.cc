@@ -1,12 +1,14 @@
 #include "binding/describe.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
+#include <deque>
+#include <map>
 #include <stdexcept>
 
-#include "binding/attributes.h"
+#include "binding/decode.h"
 #include "core/sort_workspace.h"
 #include "core/tile_workspace.h"
 #include "cuda/dispatch.h"
@@ -15,7 +17,8 @@ namespace jax_sample {
 namespace {
 
 namespace nb = nanobind;
-using Names = std::vector<std::string_view>;
+// The name of each array's type, and its shape.
+using Arrays = std::vector<std::pair<std::string_view, std::vector<int64_t>>>;
 
 void raise_if_failed(const Status& status) {
   if (!status.ok()) throw std::invalid_argument(status.message);
@@ -31,9 +34,12 @@ nb::list buffers() {
   Buffers none;
   Settings absent;
   nb::dict defaults;
-  for_each_setting(none, absent, [&](const char* name, auto&, auto* value, int32_t width) {
+  Penalties off;
+  const auto add_default = [&](const char* name, auto&, auto* value, int32_t width) {
     if (width == 1) defaults[name] = *value;
-  });
+  };
+  for_each_setting(none, absent, add_default);
+  for_each_penalty(none, off, add_default);
   nb::list table;
   const auto add_as = [&](const char* role) {
     return [&, role](const char* name, const auto& buffer, int32_t width) {
@@ -44,38 +50,61 @@ nb::list buffers() {
   };
   for_each_operand(none, add_as("operand"));
   for_each_result(none, add_as("result"));
+  Verification verification;
+  for_each_own_buffer(verification, add_as("operand"), add_as("result"));
   return table;
 }
 
-// The bytes of each workspace that a CUDA call should ask for.
-nb::dict workspaces(std::string_view implementation, const Names& operands, const Names& results,
-                    uint32_t rows, uint32_t logit_rows, int32_t vocab, nb::dict given) {
-  // This is a problem with no data, and with no more of a layout than a route's choice needs.
-  Problem problem;
-  const auto mark_those_in = [](const Names& names) {
-    return [&names](const char* name, auto& buffer, int32_t) {
-      if (std::count(names.begin(), names.end(), name)) buffer.width = 1;
-    };
+// A call that has shapes and no data.
+Call describe_call(Arrays& operands, Arrays& results, nb::dict attributes) {
+  static const std::map<std::string_view, ffi::DataType> kTypes = {
+      {"float16", ffi::F16}, {"bfloat16", ffi::BF16}, {"float32", ffi::F32},
+      {"float64", ffi::F64}, {"int32", ffi::S32},     {"uint32", ffi::U32}};
+  std::deque<XLA_FFI_Buffer> described;
+  const auto buffers_of = [&](Arrays& arrays) {
+    std::vector<ffi::AnyBuffer> buffers;
+    for (auto& [type, shape] : arrays) {
+      XLA_FFI_Buffer& buffer = described.emplace_back();
+      buffer.dtype = XLA_FFI_DataType(kTypes.at(type));
+      buffer.rank = shape.size(), buffer.dims = shape.data();
+      buffers.emplace_back(&buffer);
+    }
+    return buffers;
   };
-  for_each_operand(problem, mark_those_in(operands));
-  for_each_result(problem, mark_those_in(results));
-  problem.batch = {rows, 0b11, {logit_rows, rows / std::max(logit_rows, 1u)}};
-  problem.logits = {nullptr, logit_rows == rows ? 0b11u : 0b01u, vocab};
-
-  Attributes attributes;
-  for (const auto [name, value] : given) {
-    raise_if_failed(read_attribute(attributes, nb::cast<std::string_view>(name),
+  Call call;
+  for (const auto [name, value] : attributes) {
+    raise_if_failed(read_attribute(call.attributes, nb::cast<std::string_view>(name),
                                    [value = value](auto& to) { return nb::try_cast(value, to); }));
   }
-  raise_if_failed(set_options(attributes, problem));
+  raise_if_failed(decode_buffers(buffers_of(operands), buffers_of(results), call));
+  return call;
+}
 
-  Workspaces wanted = implementation == "cub"
-                          ? Workspaces{{nullptr, SortWorkspace(rows, vocab).bytes}}
-                          : cuda::wanted_workspaces(problem);
+// The bytes of each workspace that a call should ask for.
+nb::dict workspaces(std::string_view platform, std::string_view implementation, Arrays operands,
+                    Arrays results, nb::dict attributes) {
+  Call call = describe_call(operands, results, attributes);
   nb::dict sizes;
-  for_each_workspace(wanted, [&](const char* name, const Workspace& workspace) {
-    if (workspace.bytes) sizes[name] = workspace.bytes;
-  });
+  const auto add = [&](const std::string& prefix, const Problem& p) {
+    Workspaces wanted;
+    if (platform != "cuda") {
+      wanted.edits.bytes = edit_workspace_size(p);
+    } else if (implementation == "cub") {
+      wanted.main.bytes = SortWorkspace(p.batch.rows, p.logits.width).bytes;
+    } else {
+      wanted = cuda::wanted_workspaces(p);
+    }
+    for_each_workspace(wanted, [&](const char* name, const Workspace& workspace) {
+      if (workspace.bytes) sizes[(prefix + name).c_str()] = workspace.bytes;
+    });
+  };
+  if (auto& v = call.verification) {
+    sizes[kVerificationWorkspace] = lay_out_workspace(*v, nullptr);
+    add("", v->target);
+    if (v->draft.logits) add("draft_", v->draft);
+  } else {
+    add("", call.problem);
+  }
   return sizes;
 }
 

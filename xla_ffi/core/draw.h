@@ -14,6 +14,9 @@ struct Draw {
   Scale<float> scale;
   Noise noise;
 
+  // The tokens down to this z are few, and one of them usually wins.
+  static constexpr float kHeavyZ = -5;
+
   // A candidate that the row's first token is sure to beat, whatever its noise.
   static JAX_SAMPLE_INLINE Candidate worst() { return Order<float>::at_least(Noise::kLeast); }
   static JAX_SAMPLE_INLINE float score(Candidate candidate) {

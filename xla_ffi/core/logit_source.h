@@ -27,6 +27,8 @@ struct Bitmask {
 //
 // This is the transform of plain logits.
 struct Identity {
+  static JAX_SAMPLE_INLINE bool is_identity() { return true; }
+
   template <class Value>
   JAX_SAMPLE_INLINE Value operator()(Value stored) const {
     return stored;
@@ -44,6 +46,7 @@ struct LogitSource {
   using Stored = StoredType;
   using Value = ValueOf<Stored>;
   static constexpr bool kPlain = std::is_same_v<Transform, Identity>;
+  static constexpr bool kEdited = false;  // see core/edits.h
 
   const Stored* data;
   int32_t size;

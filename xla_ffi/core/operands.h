@@ -47,6 +47,11 @@ struct Settings {
   uint32_t noise_place[2] = {};
 };
 
+// The same for the amounts of a row's penalties, which only core/make_edits.h reads.
+struct Penalties {
+  float repetition = 1, presence = 0, frequency = 0;
+};
+
 struct Buffers {
   Result<int32_t> token;
   Operand<void> logits;
@@ -58,6 +63,12 @@ struct Buffers {
   Result<int32_t> num_kept, cut_index, top_tokens, scored_ranks;
   Result<float> logprob, row_max, cut_logit, top_logprobs, log_total, entropy, scored_logprobs,
       stored_cut;
+  // The logits of `top_tokens`. A caller that asks for them sorts the lists itself, so the lists
+  // may then come in any order.
+  Result<float> top_logits;
+
+  Operand<int32_t> bias_tokens, output_tokens, prompt_tokens;
+  Operand<float> bias_values, repetition, presence, frequency;
 };
 
 // Calls visit(name, operand, address of its value in `s`, width) for each member of Settings.
@@ -72,13 +83,34 @@ JAX_SAMPLE_INLINE void for_each_setting(AnyBuffers& b, Settings& s, Visit visit)
   visit("random_val", b.random_val, &s.random_val, 1);
 }
 
-// Calls visit(name, operand, width) for each operand.
+// The same for each member of Penalties.
+template <class AnyBuffers, class Visit>
+JAX_SAMPLE_INLINE void for_each_penalty(AnyBuffers& b, Penalties& p, Visit visit) {
+  visit("repetition", b.repetition, &p.repetition, 1);
+  visit("presence", b.presence, &p.presence, 1);
+  visit("frequency", b.frequency, &p.frequency, 1);
+}
+
+// Calls visit(name, operand, width) for each operand that makes edits.
+template <class AnyBuffers, class Visit>
+void for_each_edit_operand(AnyBuffers& b, Visit visit) {
+  visit("bias_tokens", b.bias_tokens, kAnyWidth);
+  visit("bias_values", b.bias_values, kAnyWidth);
+  visit("output_tokens", b.output_tokens, kAnyWidth);
+  visit("prompt_tokens", b.prompt_tokens, kAnyWidth);
+  visit("repetition", b.repetition, 1);
+  visit("presence", b.presence, 1);
+  visit("frequency", b.frequency, 1);
+}
+
+// The same for all operands.
 template <class AnyBuffers, class Visit>
 void for_each_operand(AnyBuffers& b, Visit visit) {
   visit("logits", b.logits, kAnyWidth);
   visit("bitmask", b.bitmask, kAnyWidth);
   visit("given_token", b.given_token, 1);
   visit("scored_tokens", b.scored_tokens, kAnyWidth);
+  for_each_edit_operand(b, visit);
   Settings unused;
   for_each_setting(b, unused, [&](const char* name, auto& operand, auto*, int32_t width) {
     visit(name, operand, width);
@@ -101,6 +133,14 @@ void for_each_result(AnyBuffers& b, Visit visit) {
   visit("scored_logprobs", b.scored_logprobs, kAnyWidth);
   visit("scored_ranks", b.scored_ranks, kAnyWidth);
   visit("stored_cut", b.stored_cut, 2);
+  visit("top_logits", b.top_logits, kAnyWidth);
+}
+
+inline bool has_edits(const Buffers& b) {
+  bool any = false;
+  for_each_edit_operand(
+      b, [&](const char*, const auto& operand, int32_t) { any |= operand.width != kAbsent; });
+  return any;
 }
 
 inline bool has_results_beyond_token(const Buffers& b) {

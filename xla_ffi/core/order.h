@@ -59,6 +59,9 @@ struct Order {
 template <class Value>
 using SortKeyOf = typename Order<Value>::SortKey;
 
+// The order in which a row's first tokens must be listed.
+enum class ListOrder { kRank, kAny };
+
 // A range of sort keys, with both ends included.
 template <class Value>
 struct Window {

@@ -10,8 +10,10 @@
 // linker must never pick an AVX copy of a shared function for the baseline.
 #ifdef __CUDACC__
 #define JAX_SAMPLE_INLINE __device__ __forceinline__
+#define JAX_SAMPLE_ANYWHERE __host__ __device__ __forceinline__
 #else
 #define JAX_SAMPLE_INLINE inline __attribute__((always_inline))
+#define JAX_SAMPLE_ANYWHERE JAX_SAMPLE_INLINE
 #endif
 
 namespace jax_sample {
@@ -52,13 +54,23 @@ JAX_SAMPLE_INLINE int bit_width(uint128_t x) {
   return x >> 64 ? 64 + bit_width(uint64_t(x >> 64)) : bit_width(uint64_t(x));
 }
 
+JAX_SAMPLE_INLINE int count_bits(uint32_t x) {
+#ifdef __CUDACC__
+  return __popc(x);
+#else
+  return __builtin_popcount(x);
+#endif
+}
+
 // The host rounds from double, so that the result does not depend on its C library.
 #ifdef __CUDACC__
 JAX_SAMPLE_INLINE float accurate_log(float x) { return logf(x); }
 JAX_SAMPLE_INLINE float accurate_log1p(float x) { return log1pf(x); }
+JAX_SAMPLE_INLINE float accurate_exp(float x) { return expf(x); }
 #else
 JAX_SAMPLE_INLINE float accurate_log(float x) { return float(log(double(x))); }
 JAX_SAMPLE_INLINE float accurate_log1p(float x) { return float(log1p(double(x))); }
+JAX_SAMPLE_INLINE float accurate_exp(float x) { return float(exp(double(x))); }
 #endif
 
 // The operations that a group of threads reduces with. All values are unsigned integers, so no

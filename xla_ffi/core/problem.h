@@ -1,10 +1,9 @@
 // One call: its shapes, options, operands and results, with no trace of XLA.
 #pragma once
 
-#include "core/logit_source.h"
+#include "core/edits.h"
 #include "core/noise.h"
 #include "core/operands.h"
-#include "core/soft_cap.h"
 #include "core/weights.h"
 
 namespace jax_sample {
@@ -51,9 +50,18 @@ struct Options {
   uint32_t noise_rows = 1;
 };
 
+// The records of core/edits.h. Rows that differ only along other axes than these share one.
+struct EditRecords {
+  uint32_t* data = nullptr;  // null if the call has no edits
+  AxisSet axes = 0;
+  uint32_t capacity = 0;  // the most edits that a row can have
+  uint64_t stride = 0;    // in words
+};
+
 // `kFlat` is Batch::place's.
 struct Problem : Options, Buffers {
   Batch batch;
+  EditRecords edit_records;
 
   JAX_SAMPLE_INLINE int32_t top_n() const {
     return max(max(top_tokens.width, top_logprobs.width), 0);
@@ -75,26 +83,57 @@ struct Problem : Options, Buffers {
     return settings;
   }
 
+  JAX_SAMPLE_INLINE Penalties penalties_of(uint32_t row) const {
+    Penalties penalties;
+    for_each_penalty(*this, penalties, [&](auto, const auto& operand, float* value, int32_t) {
+      if (operand) *value = *row_of(operand, row, 1);
+    });
+    return penalties;
+  }
+
+  template <bool kFlat = false>
+  JAX_SAMPLE_INLINE Bitmask bitmask_of(uint32_t row) const {
+    const auto* words = bitmask ? row_of<kFlat>(bitmask, row, bitmask.width) : nullptr;
+    return {reinterpret_cast<const uint32_t*>(words), bitmask.width};
+  }
+
+  JAX_SAMPLE_INLINE uint32_t* edit_record_of(uint32_t row) const {
+    return edit_records.data + batch.place(row, edit_records.axes) * edit_records.stride;
+  }
+
+  JAX_SAMPLE_INLINE Edits edits_of(uint32_t row) const {
+    const uint32_t* record = edit_records.data ? edit_record_of(row) : nullptr;
+    return {record, record ? record[0] : 0, EditLayout(vocab.size)};
+  }
+
   template <class Source, bool kFlat = false>
   JAX_SAMPLE_INLINE Source logits_of(uint32_t row) const {
     const auto* first_row = static_cast<const typename Source::Stored*>(logits.data);
-    const auto* words = bitmask ? row_of<kFlat>(bitmask, row, bitmask.width) : nullptr;
-    Source source = {first_row + batch.place<kFlat>(row, logits.axes) * vocab.row_stride,
-                     vocab.size,
-                     {reinterpret_cast<const uint32_t*>(words), bitmask.width}};
-    if constexpr (!Source::kPlain) source.transform = soft_cap;
+    Source source;
+    source.mask = bitmask_of<kFlat>(row);
+    source.data = first_row + batch.place<kFlat>(row, logits.axes) * vocab.row_stride;
+    source.size = vocab.size;
+    if constexpr (!Source::kPlain) source.transform = {soft_cap};
+    if constexpr (Source::kEdited) source.edits = edits_of(row);
     return source;
   }
 
   template <bool kFlat = false>
   JAX_SAMPLE_INLINE Noise noise_of(uint32_t row, const Settings& s) const {
+    return noise_of<kFlat>(row, s, vocab.noise_width);
+  }
+
+  // The same, in an array of noise whose rows have another width.
+  template <bool kFlat = false>
+  JAX_SAMPLE_INLINE Noise noise_of(uint32_t row, const Settings& s, uint32_t width) const {
     const uint64_t noise_row = noise_place ? s.noise_place[0] : batch.place<kFlat>(row, noise_axes);
     const uint64_t rows = noise_place ? s.noise_place[1] : noise_rows;
-    return {s.key[0], s.key[1], noise_row * vocab.noise_width, rows * vocab.noise_width, noise};
+    return {s.key[0], s.key[1], noise_row * width, rows * width, noise};
   }
 };
 
-// Calls `function` with a value of the type of LogitSource that reads the problem's logits.
+// Calls `function` with a value of the type of LogitSource that reads the problem's logits, which
+// must have no edits.
 template <class Function>
 auto with_source(const Problem& problem, Function function) {
   return with_logit_type(problem.type, [&](auto logit) {
@@ -106,8 +145,20 @@ auto with_source(const Problem& problem, Function function) {
   });
 }
 
+// The same for code that also takes edits. Only if `edited` does the source read them.
+template <class Function>
+auto with_edited_source(const Problem& problem, bool edited, Function function) {
+  return with_logit_type(problem.type, [&](auto logit) {
+    using Stored = decltype(logit);
+    if constexpr (!std::is_same_v<Stored, double>) {
+      if (edited || problem.soft_cap.cap) return function(EditedSource<Stored>{});
+    }
+    return function(LogitSource<Stored>{});
+  });
+}
+
 // Calls `function` with the task as a type. Only the pairs of source and task that set_options lets
-// through are compiled: float64 goes only with random_val, and a soft cap never does.
+// through are compiled: float64 goes only with random_val, and a soft cap and edits never do.
 template <class Source, class Function>
 auto with_task(Task task, Function function) {
   if constexpr (std::is_same_v<typename Source::Value, double>) {

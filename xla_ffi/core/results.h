@@ -64,11 +64,13 @@ class ResultWriter {
       }
       write_ranks();
     }
-    if constexpr (Row::kSelects) {
+    if constexpr (Row::kSelects || kScores) {
       if (!p_.top_n()) return;
-      row_.list_first(p_.top_n(), state->filter, [&](int32_t position, SortKey key) {
+      const ListOrder order = p_.top_logits ? ListOrder::kAny : ListOrder::kRank;
+      row_.list_first(p_.top_n(), order, state->filter, [&](int32_t position, SortKey key) {
         p_.top_tokens.set(number_, position, Order<float>::index(key));
         p_.top_logprobs.set(number_, position, logprob_of(key));
+        p_.top_logits.set(number_, position, Order<float>::value(key));
       });
     }
   }
@@ -82,7 +84,7 @@ class ResultWriter {
       // A part of a split row may have nothing allowed, and must then add nothing to the whole.
       p_.log_total.set(number_, row_.maximum() == -kInfinity ? -kInfinity : kNaN);
     }
-    fill(p_.top_tokens, -1), fill(p_.top_logprobs, kNaN);
+    fill(p_.top_tokens, -1), fill(p_.top_logprobs, kNaN), fill(p_.top_logits, kNaN);
     if constexpr (kScores) {
       fill(p_.scored_logprobs, kNaN), fill(p_.scored_ranks, 0), fill(p_.stored_cut, kNaN);
     }

@@ -6,7 +6,8 @@
 //
 //   lane, lanes, at, state, maximum, first, softmax_sums and invert_cdf;
 //   kSelects, which says whether it can make the cuts of top-k and top-p;
-//   if it can, with_top_k, nested_sums, surprisal, count_kept and list_first, and otherwise draw.
+//   if it can, with_top_k, nested_sums, surprisal, count_kept and list_first;
+//   if it cannot, draw for Gumbel noise, and list_first for Task::kCdfOrScore.
 #pragma once
 
 #include "core/draw.h"

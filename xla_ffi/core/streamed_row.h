@@ -12,6 +12,11 @@
 //   first(maximum)          The key of the first token in the order.
 //   bound_for_count(maximum, n)
 //                           A cut that keeps at least n tokens, and preferably few more.
+//   window_for_count(maximum, n)
+//                           A window that holds token number n, for a large n.
+//   list(window, position, emit)
+//                           Calls emit(position, key) for the window's tokens, in any order, with
+//                           positions from the given one on. Returns their number.
 //   bracket(share, scale, sums_wanted)
 //                           A Bracket of top-p's cut over the whole row.
 //   gather(window)          Copies the window's tokens to the list, as far as they fit.
@@ -170,9 +175,9 @@ class StreamedRow {
   JAX_SAMPLE_INLINE int32_t draw(SortKey cut, const Draw& draw) {
     if (winner_ >= 0) return winner_;
     // The few heaviest tokens go first. Their best score puts most of the others out of reach.
-    constexpr float kHeavyZ = -5, kDeepZ = -12;
+    constexpr float kDeepZ = -12;
     const bool deep = cut < draw.scale.cut_at(kDeepZ) && passes_.pruning_pays();
-    const Window<float> first = {deep ? draw.scale.cut_at(kHeavyZ) : cut, top()};
+    const Window<float> first = {deep ? draw.scale.cut_at(Draw::kHeavyZ) : cut, top()};
     state_.write(
         [&](auto& state) { state.draw = draw, state.draw_cut = cut, state.draw_window = first; });
     Candidate best = Draw::worst();
@@ -186,11 +191,18 @@ class StreamedRow {
     }
   }
 
-  // Calls emit(position, key) once for each of the first `count` tokens, a list's worth at a time.
+  // Calls emit(position, key) once for each of the first `count` tokens. In rank order that goes a
+  // list's worth at a time. In any order it takes the same few passes for every count.
   template <class Emit>
-  JAX_SAMPLE_INLINE void list_first(int32_t count, const Scale<Value>& scale, Emit emit) {
-    int32_t done = 0, ready = listed_;
+  JAX_SAMPLE_INLINE void list_first(int32_t count, ListOrder order, const Scale<Value>& scale,
+                                    Emit emit) {
+    const bool at_once = order == ListOrder::kAny && listed_ < count;
+    int32_t done = 0, ready = at_once ? 0 : listed_;
     Window<Value> window = {0, top()};
+    if (at_once) {
+      window = passes_.window_for_count(max_, count);
+      if (window.highest < top()) done = passes_.list({window.highest + 1, top()}, 0, emit);
+    }
     while (true) {
       if (ready) {
         Sorted list = passes_.sorted(ready, scale.temperature);
@@ -202,7 +214,7 @@ class StreamedRow {
         if (done == count) return;
         window = {0, list.nth(ready) - 1};
       }
-      const int32_t wanted = min<int32_t>(count - done, passes_.list_capacity());
+      const int32_t wanted = min<int32_t>(count - done, at_once ? count : passes_.list_capacity());
       if (window.lowest == 0) {
         window.lowest = passes_.bound_for_count(max_, done + wanted);
       }
@@ -210,6 +222,7 @@ class StreamedRow {
       ready = found.before == 0 ? found.count : 0;
       // If the list holds only the last of those wanted, its cut makes a window that fits.
       window.lowest = passes_.sorted(found.count, scale.temperature).nth(wanted - found.before);
+      if (at_once && !ready) return void(passes_.list(window, done, emit));
     }
   }
 

@@ -22,10 +22,14 @@ JAX_SAMPLE_INLINE Words plus_key(Words word, uint32_t key) {
 #endif
 }
 
-// Word `hi:lo` of jax.random.bits, which is the hash's two outputs combined. It takes scalars or
-// vectors.
 template <class Words>
-JAX_SAMPLE_INLINE Words threefry_bits(uint32_t key0, uint32_t key1, Words hi, Words lo) {
+struct ThreefryWords {
+  Words first, second;
+};
+
+// These take scalars or vectors.
+template <class Words>
+JAX_SAMPLE_INLINE ThreefryWords<Words> threefry(uint32_t key0, uint32_t key1, Words hi, Words lo) {
   const uint32_t key2 = key0 ^ key1 ^ 0x1bd11bda;
   Words a = plus_key(hi, key0), b = lo + key1;
   threefry_rounds<13, 15, 26, 6>(a, b);
@@ -37,7 +41,14 @@ JAX_SAMPLE_INLINE Words threefry_bits(uint32_t key0, uint32_t key1, Words hi, Wo
   threefry_rounds<17, 29, 16, 24>(a, b);
   a = plus_key(a, key1), b = plus_key(b, key2 + 4);
   threefry_rounds<13, 15, 26, 6>(a, b);
-  return (a + key2) ^ plus_key(b, key0 + 5);
+  return {a + key2, plus_key(b, key0 + 5)};
+}
+
+// Word `hi:lo` of jax.random.bits, which is the hash's two outputs combined.
+template <class Words>
+JAX_SAMPLE_INLINE Words threefry_bits(uint32_t key0, uint32_t key1, Words hi, Words lo) {
+  const ThreefryWords<Words> words = threefry(key0, key1, hi, lo);
+  return words.first ^ words.second;
 }
 
 }  // namespace jax_sample

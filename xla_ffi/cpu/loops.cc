@@ -117,9 +117,13 @@ void forbid(const Logit* tile, int32_t size, const uint32_t* words, Logit* out) 
 }
 
 template <class Logit>
-void soft_cap(const Logit* tile, int32_t size, SoftCap cap, float* out) {
+void transform(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out) {
+  if (cap.is_identity()) {
+    for (int32_t at = 0; at < size; at += kLanes) store(out + at, load_floats(tile + at));
+    return;
+  }
   for (int32_t at = 0; at < size; at += kLanes) {
-    store(out + at, cap.apply<Floats, Vector<double, kLanes>>(load_floats(tile + at)));
+    store(out + at, cap.soft_cap.apply<Floats, Vector<double, kLanes>>(load_floats(tile + at)));
   }
 }
 
@@ -261,8 +265,8 @@ constexpr TypedLoops<Logit> typed_loops() {
     return {forbid<Logit>, nullptr, update_maxima<Logit>, collect<Logit>, nullptr,
             nullptr,       nullptr};
   } else {
-    return {forbid<Logit>, soft_cap<Logit>, update_maxima<Logit>,  collect<Logit>,
-            sum<Logit>,    count<Logit>,    filter_by_noise<Logit>};
+    return {forbid<Logit>, transform<Logit>, update_maxima<Logit>,  collect<Logit>,
+            sum<Logit>,    count<Logit>,     filter_by_noise<Logit>};
   }
 }
 

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "core/draw.h"
-#include "core/logit.h"
-#include "core/soft_cap.h"
+#include "core/edits.h"
 
 namespace jax_sample::cpu {
 
@@ -40,8 +39,8 @@ template <class Logit>
 struct TypedLoops {
   // Copies the tile, with -inf for the tokens whose bit in `words` is clear.
   void (*forbid)(const Logit* tile, int32_t size, const uint32_t* words, Logit* out);
-  // Applies the cap to the tile. It is null for float64.
-  void (*soft_cap)(const Logit* tile, int32_t size, SoftCap cap, float* out);
+  // Widens the tile, and applies any cap. It is null for float64.
+  void (*transform)(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out);
   // Raises maxima[i] to tile[i]. Returns whether the tile has a NaN.
   bool (*update_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
   // Writes the offsets of the tokens that reach `threshold`, and returns their number.

@@ -3,20 +3,10 @@
 #pragma once
 
 #include "core/streamed_row.h"
+#include "cpu/one_thread.h"
 #include "cpu/tiles.h"
 
 namespace jax_sample::cpu {
-
-struct OneThread {
-  uint32_t lane() const { return 0; }
-  uint32_t lanes() const { return 1; }
-  uint32_t count(bool flag) const { return flag; }
-
-  template <class Op, class T>
-  T reduce(T value) const {
-    return value;
-  }
-};
 
 template <class Source>
 class Passes : public OneThread {
@@ -42,6 +32,17 @@ class Passes : public OneThread {
     const Value bound = tiles_.bound_for_count(count);
     const bool flooded = tiles_.groups_reaching(bound) > 4 * int64_t(count);
     return Order<Value>::sort_key(bound, flooded ? nth_reaching(bound, count) : kLastIndex);
+  }
+
+  Window<Value> window_for_count(Value maximum, int32_t count) {
+    return {bound_for_count(maximum, count), Order<Value>::at_most(maximum)};
+  }
+
+  template <class Emit>
+  int32_t list(Window<Value> window, int32_t position, Emit emit) {
+    int32_t count = 0;
+    for_each_in(window, [&](Value, SortKey key) { emit(position + count++, key); });
+    return count;
   }
 
   SortKey first(Value maximum) { return Order<Value>::sort_key(maximum, nth_reaching(maximum, 1)); }
@@ -146,7 +147,9 @@ class Passes : public OneThread {
     return count;
   }
 
-  Candidate draw_in_window(Window<float> window, const Draw& draw, Candidate best) {
+  // `draw` is a Draw, or a kind of one with a `consider` of its own.
+  template <class AnyDraw>
+  Candidate draw_in_window(Window<float> window, const AnyDraw& draw, Candidate best) {
     collect_tiles(window.lowest, [&](const Logit* tile, int32_t start, int32_t, int32_t count) {
       if (count)
         count = loops_.filter_by_noise(tile, start, offsets_, count, draw, Draw::score(best));

@@ -4,6 +4,7 @@
 #include <memory>
 #include <thread>
 
+#include "core/make_edits.h"
 #include "core/rule.h"
 #include "cpu/passes.h"
 
@@ -20,7 +21,7 @@ struct Progress {
 }  // namespace
 
 void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
-  with_source(problem, [&](auto source) {
+  with_edited_source(problem, problem.edits_of(number).count, [&](auto source) {
     using Source = decltype(source);
     Passes<Source> passes(problem.logits_of<Source>(number), loops);
     StreamedRow row(passes, {passes.maximum()});
@@ -31,29 +32,47 @@ void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
   });
 }
 
-void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
-  const int64_t rows = problem.batch.rows, row_work = problem.vocab.size + kWorkPerRow;
-  const int64_t threads = std::min({pool.threads, rows, rows * row_work / kWorkPerThread});
+void for_each_item(int64_t items, int64_t item_tokens, const ThreadPool& pool,
+                   const std::function<void(uint32_t)>& work) {
+  const int64_t item_work = std::min<int64_t>(item_tokens, INT32_MAX) + kWorkPerRow;
+  const int64_t threads = std::min({pool.threads, items, items * item_work / kWorkPerThread});
   if (threads <= 1) {
-    for (int64_t row = 0; row < rows; ++row) solve_row(problem, row, loops);
+    for (int64_t item = 0; item < items; ++item) work(item);
     return;
   }
 
-  // A task that starts after the call has returned finds no row to claim, and so touches only
+  // A task that starts after the call has returned finds no item to claim, and so touches only
   // `progress`, which it keeps alive.
   const auto progress = std::make_shared<Progress>();
-  const int64_t claim = kWorkPerClaim / row_work + 1;
-  const auto drain = [progress, rows, claim, problem = &problem, loops = &loops] {
-    for (int64_t first; (first = progress->claimed.fetch_add(claim)) < rows;) {
-      const int64_t end = std::min(first + claim, rows);
-      for (int64_t row = first; row < end; ++row) solve_row(*problem, row, *loops);
+  const int64_t claim = kWorkPerClaim / item_work + 1;
+  const auto drain = [progress, items, claim, work = &work] {
+    for (int64_t first; (first = progress->claimed.fetch_add(claim)) < items;) {
+      const int64_t end = std::min(first + claim, items);
+      for (int64_t item = first; item < end; ++item) (*work)(item);
       progress->finished += end - first;
     }
   };
   for (int64_t helper = 1; helper < threads; ++helper) pool.schedule(drain);
   drain();
   // What is left is at most one claim a thread: shorter than a sleep and a wake-up.
-  while (progress->finished < rows) std::this_thread::yield();
+  while (progress->finished < items) std::this_thread::yield();
+}
+
+void make_edits(const Problem& problem, const ThreadPool& pool) {
+  constexpr int64_t kWorkPerEdit = 32;
+  const EditRecords& records = problem.edit_records;
+  if (!records.data) return;
+  for_each_item(problem.batch.rows_in(records.axes), kWorkPerEdit * records.capacity, pool,
+                [&](uint32_t place) {
+                  OneThread thread;
+                  EditMaker<OneThread>::run(problem, place, thread);
+                });
+}
+
+void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
+  make_edits(problem, pool);
+  for_each_item(problem.batch.rows, problem.vocab.size, pool,
+                [&](uint32_t row) { solve_row(problem, row, loops); });
 }
 
 }  // namespace jax_sample::cpu

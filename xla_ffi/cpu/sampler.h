@@ -13,10 +13,19 @@ struct ThreadPool {
   std::function<void(std::function<void()>)> schedule;
 };
 
+// Calls work(item) for each item, which takes about as long as `item_tokens` tokens do.
+//
+// Returns when every item is done. It never waits for a task that has not started, so it cannot
+// deadlock on a busy pool, nor when it is called from one of the pool's own threads.
+void for_each_item(int64_t items, int64_t item_tokens, const ThreadPool& pool,
+                   const std::function<void(uint32_t)>& work);
+
+// Makes the records of a problem that has a workspace of edits. This must come before its rows.
+void make_edits(const Problem& problem, const ThreadPool& pool);
+
 void solve_row(const Problem& problem, uint32_t row, const Loops& loops);
 
-// Returns when every row is done. It never waits for a task that has not started, so it cannot
-// deadlock on a busy pool, nor when it is called from one of the pool's own threads.
+// Both of the above, for all rows.
 void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool);
 
 }  // namespace jax_sample::cpu

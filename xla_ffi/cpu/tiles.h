@@ -1,4 +1,4 @@
-// A row as tiles for the vector loops: transformed, masked, and padded with -inf.
+// A row as tiles for the vector loops: transformed, masked, edited, and padded with -inf.
 #pragma once
 
 #include <algorithm>
@@ -22,6 +22,14 @@ class Tiles {
   // Calls visit(tile, first token, padded size) for each tile from token `begin` up to `end`.
   template <class Visit>
   void for_each(Visit visit, int64_t begin = 0, int64_t end = kLastIndex) {
+    [[maybe_unused]] const Edit *edit = nullptr, *last_edit = nullptr;
+    if constexpr (Source::kEdited) {
+      if (logits_.edits.count) {
+        last_edit = logits_.edits.list() + logits_.edits.count;
+        edit = std::partition_point(logits_.edits.list(), last_edit,
+                                    [&](const Edit& edit) { return edit.token < begin; });
+      }
+    }
     for (int64_t first = begin; first < std::min<int64_t>(end, logits_.size); first += kTile) {
       const int32_t size = std::min<int64_t>(logits_.size - first, kTile), padded = pad(size);
       const Logit* tile = load(logits_.data + first, size);
@@ -30,6 +38,11 @@ class Tiles {
         for (int32_t at = 0; at < padded / 32; ++at) words[at] = logits_.mask.word(first / 32 + at);
         loops_.forbid(tile, padded, words, copy_);
         tile = copy_;
+      }
+      if constexpr (Source::kEdited) {
+        for (; edit != last_edit && edit->token < first + size; ++edit) {
+          copy_[edit->token - first] = edit->value;
+        }
       }
       visit(tile, int32_t(first), padded);
     }
@@ -111,7 +124,7 @@ class Tiles {
     if constexpr (Source::kPlain) {
       return stored;
     } else {
-      stored_loops_.soft_cap(stored, pad(size), logits_.transform, copy_);
+      stored_loops_.transform(stored, pad(size), logits_.transform, copy_);
       return copy_;
     }
   }

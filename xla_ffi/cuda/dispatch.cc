@@ -1,5 +1,6 @@
 #include "cuda/dispatch.h"
 
+#include "core/edit_workspace.h"
 #include "core/tile_workspace.h"
 
 namespace jax_sample::cuda {
@@ -13,7 +14,8 @@ constexpr int32_t kMostTiledVocab = 1 << 30;
 
 // Whether the results depend on which tokens the filters keep, beyond the token itself.
 bool describes_kept_tokens(const Problem& p) {
-  return p.num_kept || (p.task != Task::kSample && p.kind == LogprobKind::kFiltered);
+  return p.num_kept || p.cut_logit || p.cut_index ||
+         (p.task != Task::kSample && p.kind == LogprobKind::kFiltered);
 }
 
 bool tiled_draw_accepts(const Problem& p) {
@@ -35,7 +37,9 @@ bool tiled_softmax_accepts(const Problem& p) {
       p.task == Task::kCdfOrScore &&
       has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.top_k, p.top_p,
                p.min_p, p.given_token, p.scored_tokens, p.token, p.logprob, p.num_kept, p.row_max,
-               p.log_total, p.entropy, p.scored_logprobs, p.scored_ranks);
+               p.log_total, p.entropy, p.scored_logprobs, p.scored_ranks, p.cut_logit, p.cut_index,
+               p.top_tokens, p.top_logprobs) &&
+      p.top_n() <= kMostTiledTopN;
   // Filters may be given if all that they can do is make a row invalid.
   const bool unfiltered = !(p.top_k || p.top_p || p.min_p) || !(p.key || describes_kept_tokens(p));
   // Rows with the same logits share their partials, so nothing that goes into those may differ.
@@ -69,7 +73,9 @@ Workspaces tiled_workspaces(const Problem& p) {
 
 Workspaces wanted_workspaces(const Problem& p) {
   const bool tiled = p.vocab.size >= kLeastTiledVocab && fastest_route(p) != Route::kCluster;
-  return tiled ? tiled_workspaces(p) : Workspaces{};
+  Workspaces wanted = tiled ? tiled_workspaces(p) : Workspaces{};
+  wanted.edits.bytes = edit_workspace_size(p);
+  return wanted;
 }
 
 Route choose_route(const Problem& p, const Workspaces& workspaces, LaunchOverrides overrides) {

@@ -13,6 +13,10 @@ enum class Route {
   kTiledSoftmax,  // a cdf draw or a score with no cut to select, likewise
 };
 
+// The tiled softmax lists a row's first tokens one by one, which beyond this is slower than a
+// cluster.
+constexpr int32_t kMostTiledTopN = 20;
+
 // For tests and tuning; 0 leaves the choice to the route. One block a cluster, alone, gives the
 // launches of cards before Hopper. Any other shape of block or cluster forces Route::kCluster.
 struct LaunchOverrides {

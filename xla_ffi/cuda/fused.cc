@@ -1,7 +1,8 @@
 #include "cuda/fused.h"
 
-#include "core/tile_workspace.h"
+#include "core/edit_workspace.h"
 #include "cuda/cluster/launch.h"
+#include "cuda/edits.h"
 #include "cuda/tiled/launch.h"
 
 namespace jax_sample::cuda {
@@ -15,20 +16,19 @@ Status check_override(const char* name, int64_t value, int64_t least) {
 // Checks a tiled route's workspace, and forgets one that the route does not need.
 Status fit_workspace(Workspace& given, const Workspace& needed) {
   if (!needed.bytes) given = {};
-  if (given.bytes >= needed.bytes && reinterpret_cast<uintptr_t>(given.data) % kBytesPerTile == 0)
-    return {};
-  return invalid_argument("a workspace has ", given.bytes, " bytes, and the tiled route needs ",
-                          needed.bytes, " on a 16-byte boundary");
+  return check_workspace(given, needed.bytes, "the tiled route");
 }
 
 }  // namespace
 
-Status run_fused(const Problem& problem, const Workspaces& workspaces, LaunchOverrides overrides,
+Status run_fused(Problem problem, const Workspaces& workspaces, LaunchOverrides overrides,
                  const Launcher& launcher) {
   JAX_SAMPLE_TRY(check_override("block_threads", overrides.block_threads, 128));
   JAX_SAMPLE_TRY(check_override("cluster_blocks", overrides.cluster_blocks, 1));
   JAX_SAMPLE_TRY(check_override("block_tiles", overrides.block_tiles, 1));
   if (problem.batch.rows == 0) return {};
+  JAX_SAMPLE_TRY(attach_edit_workspace(problem, workspaces.edits));
+  if (has_edits(problem)) JAX_SAMPLE_TRY(launch_make_edits(problem, launcher));
   const Route route = choose_route(problem, workspaces, overrides);
   if (route == Route::kCluster) return launch_clusters(problem, overrides, launcher);
 

@@ -6,8 +6,8 @@
 
 namespace jax_sample::cuda {
 
-// Enqueues the work on the current device, and returns. Any call can run with no workspace.
-Status run_fused(const Problem& problem, const Workspaces& workspaces, LaunchOverrides overrides,
+// Enqueues the work on the current device, and returns. Only edits must have their workspace.
+Status run_fused(Problem problem, const Workspaces& workspaces, LaunchOverrides overrides,
                  const Launcher& launcher);
 
 }  // namespace jax_sample::cuda

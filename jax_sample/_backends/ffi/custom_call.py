@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
-from ..._arguments.table import OPERANDS, RESULTS
+from ..._arguments.table import INPUTS, RESULTS
 from ..._noise import Noise
 from ..._request import Arrays, Request
 from . import modules, workspace
@@ -26,16 +26,16 @@ def custom_call(
     results = {name: (request.shape_of(name), RESULTS[name].dtype) for name in request.results}
     attributes, newer_attributes = _attributes(request), _attributes_of_v2(request)
     attributes |= newer_attributes
-    if platform == "cuda":
-        # Extra results, so that XLA plans them and a CUDA graph can replay their addresses.
-        scratch = workspace.shapes(operands, request, attributes, partitioned_axes)
-        results |= {name: (shape, jnp.uint8) for name, shape in scratch.items()}
+    # XLA's partitioner takes an operand with only batch axes for a replicated one, and may then
+    # gather the others. So every operand gets a last axis.
+    operands = {n: x[..., None] if INPUTS[n].width == 1 else x for n, x in operands.items()}
+    # Extra results, so that XLA plans them and a CUDA graph can replay their addresses.
+    scratch = workspace.shapes(operands, request, platform, attributes, partitioned_axes)
+    results |= {name: (shape, jnp.uint8) for name, shape in scratch.items()}
     targets = modules.TARGETS_V2 if newer_attributes else modules.TARGETS
     names = {"operands": " ".join(operands), "results": " ".join(results)}
     arrays = _call_p.bind(
-        # XLA's partitioner takes an operand with only batch axes for a replicated one, and may then
-        # gather the others. So every operand gets a last axis.
-        *(x[..., None] if OPERANDS[name].width == 1 else x for name, x in operands.items()),
+        *operands.values(),
         target=targets[str(request.implementation)],
         attributes=tuple((names | attributes).items()),
         results=tuple(results.values()),
@@ -58,14 +58,14 @@ def _attributes(request: Request) -> dict[str, Any]:
 def _attributes_of_v2(request: Request) -> dict[str, Any]:
     """Only those that are in effect, so that all other calls keep the first release's targets."""
     attributes: dict[str, Any] = {}
-    if request.noise.uniform_bits != Noise().uniform_bits and request.noise.mode != "cdf":
+    takes_uniforms = request.noise.mode != "cdf" or request.verifies
+    if request.noise.uniform_bits != Noise().uniform_bits and takes_uniforms:
         attributes["uniform_bits"] = request.noise.uniform_bits
     if request.noise.mode == "cdf":
         attributes["cdf"] = True
-    if request.soft_cap is not None:
-        attributes["soft_cap"] = request.soft_cap
-    if request.vocab_size is not None:
-        attributes["vocab_size"] = request.vocab_size
+    for name in ("soft_cap", "vocab_size", "draft_soft_cap", "draft_vocab_size"):
+        if getattr(request, name) is not None:
+            attributes[name] = getattr(request, name)
     return attributes
 
 

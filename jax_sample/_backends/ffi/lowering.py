@@ -7,18 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ... import _partials, _ranks, _rows, _source
-from ..._arguments.table import RESULTS
+from ... import _edits, _partials, _ranks, _rows, _source
+from ..._arguments.table import RESULTS, TOP_RESULTS
 from ..._request import Arrays, Request
 from ..destination import Destination
 from . import layout
 
+# The handlers list first tokens in rank order a few at a time, and go over the row for each few.
+# A longer list than this they only select, and XLA sorts it.
+_MOST_IN_ORDER = {"cpu": 2048, "cuda": 256}
+
 
 def solve(operands: Arrays, request: Request, destination: Destination) -> Arrays:
+    if request.verifies:
+        return layout.call(operands, request, destination)
     call = functools.partial(_call, destination=destination)
     groups = math.gcd(operands["logits"].shape[-1], destination.partitioned_devices)
     if groups > 1 and request.xla_may_split_rows and _is_mergeable(operands, request):
-        return _solve_in_groups(call, operands, request, groups)
+        return _solve_in_groups(call, *_edits.applied(operands, request), groups)
     return call(operands, request)
 
 
@@ -57,14 +63,29 @@ def _call(operands: Arrays, request: Request, destination: Destination) -> Array
         results=tuple(name for name in request.results if name != "scored_ranks" or not sorts),
         top_n=min(request.top_n, request.vocab_size or request.top_n),
     )
-    results = layout.call(operands, native, destination)
+    is_long = (
+        request.implementation == "fused"
+        and native.top_n > _MOST_IN_ORDER[str(destination.platform)]
+    )
+    results = (_call_and_sort if is_long else layout.call)(operands, native, destination)
     first = native.results[0]
     valid = (results[first] >= 0 if first == "token" else ~jnp.isnan(results[first]))[..., None]
     if native.results != request.results:
-        results["scored_ranks"] = jnp.where(valid, _ranks_by_sorting(operands, request), 0)
+        results["scored_ranks"] = jnp.where(
+            valid, _ranks_by_sorting(*_edits.applied(operands, request)), 0
+        )
     if request.vocab_size is not None:
         results |= _with_padding_tokens(results, valid, operands, request)
     return results
+
+
+def _call_and_sort(operands: Arrays, request: Request, destination: Destination) -> Arrays:
+    wanted = dict.fromkeys((*request.results, "top_tokens", "top_logits"))
+    results = layout.call(operands, request.but(results=tuple(wanted)), destination)
+    lists = [name for name in TOP_RESULTS if name in results]
+    keys = ~_ranks.ordered_keys(results.pop("top_logits"))
+    _, *ordered = jax.lax.sort((keys, *(results[n] for n in lists)), num_keys=2, is_stable=False)
+    return _source.only(results | dict(zip(lists, ordered, strict=True)), *request.results)
 
 
 def _ranks_by_sorting(operands: Arrays, request: Request) -> jax.Array:

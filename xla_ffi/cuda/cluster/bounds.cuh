@@ -14,24 +14,70 @@ namespace jax_sample::cuda {
 // float.
 constexpr float kEdgeMargin = 1e-5f;
 
-// A value that at least `count` tokens reach, because that many threads' maxima do. They are binned
-// by the bits of their distance from the row's maximum, which suits logits of any scale.
+// A histogram by the bits of a logit's distance from the row's maximum, which suits logits of any
+// scale. The first and the last bin are open-ended.
+template <class Value>
+class DistanceHistogram {
+ public:
+  JAX_SAMPLE_INLINE explicit DistanceHistogram(Value maximum) : maximum_(maximum) {}
+
+  JAX_SAMPLE_INLINE void count(Value logit) {
+    const float distance = logit == maximum_ ? 0 : float(maximum_ - logit);
+    bins_.count(min<uint32_t>(max(__float_as_int(distance) - kNearest, 0) >> shift_, last_));
+  }
+
+  // The first bin at which the cluster's running count reaches `count`.
+  JAX_SAMPLE_INLINE uint32_t bin_reaching(Block& block, Cluster& cluster, int32_t count) const {
+    return block.count(block.running_sum(bins_.template total<uint32_t>(cluster)).through_mine <
+                       count);
+  }
+
+  // No logit in this bin or an earlier one is lower than this.
+  JAX_SAMPLE_INLINE Value least_through(uint32_t bin) const {
+    return bin >= last_ ? -kInfinity : maximum_ - edge(bin + 1) * (1 + kEdgeMargin);
+  }
+
+  // No logit in this bin or a later one is higher than this.
+  JAX_SAMPLE_INLINE Value most_from(uint32_t bin) const {
+    return bin ? maximum_ - edge(bin) * (1 - kEdgeMargin) : maximum_;
+  }
+
+ private:
+  using Bins = Histogram<SortKeyOf<Value>>;
+  static constexpr int kOctaveBits = 4, kNearest = (127 - 8) << 23;  // 16 octaves, from 2^-8
+
+  JAX_SAMPLE_INLINE float edge(uint32_t bin) const {
+    return __int_as_float(kNearest + (bin << shift_));
+  }
+
+  const Value maximum_;
+  const int shift_ = 23 + kOctaveBits - Bins::bin_bits();
+  const uint32_t last_ = Bins::bins() - 1;
+  Bins bins_;
+};
+
+// A value that at least `count` tokens reach, because that many threads' maxima do.
 template <class Value>
 JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Cluster& cluster, Value thread_max,
                                           Value maximum, int32_t count) {
-  using Bins = Histogram<SortKeyOf<Value>>;
-  constexpr int kOctaveBits = 4, kNearest = (127 - 8) << 23;  // 16 octaves, from 2^-8
-  const int shift = 23 + kOctaveBits - Bins::bin_bits();
-  const uint32_t last = Bins::bins() - 1;
+  DistanceHistogram<Value> histogram(maximum);
+  histogram.count(thread_max);
+  return histogram.least_through(histogram.bin_reaching(block, cluster, count));
+}
 
-  Bins histogram;
-  const float distance = thread_max == maximum ? 0 : float(maximum - thread_max);
-  histogram.count(min<uint32_t>(max(__float_as_int(distance) - kNearest, 0) >> shift, last));
-  const uint32_t running =
-      block.running_sum(histogram.template total<uint32_t>(cluster)).through_mine;
-  const uint32_t bin = block.count(running < count);
-  if (bin >= last) return -kInfinity;
-  return maximum - __int_as_float(kNearest + ((bin + 1) << shift)) * (1 + kEdgeMargin);
+// A window that holds token number `count`, from a count of the whole row.
+template <class Source>
+JAX_SAMPLE_INLINE Window<float> window_from_counts(Block& block, Cluster& cluster,
+                                                   const Reader<Source>& reader, float maximum,
+                                                   int32_t count) {
+  DistanceHistogram<float> histogram(maximum);
+  reader.for_each_packet([&](const auto& logits, uint32_t) {
+#pragma unroll
+    for (const float logit : logits) histogram.count(logit);
+  });
+  const uint32_t bin = histogram.bin_reaching(block, cluster, count);
+  return {Order<float>::at_least(histogram.least_through(bin)),
+          Order<float>::at_most(histogram.most_from(bin))};
 }
 
 // Brackets top-p's cut from a histogram of counts alone: each token of a bin weighs between what

@@ -4,8 +4,6 @@
 // at several times the cost.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include <cuda/ptx>
 
 #include "cuda/common/collectives.cuh"
@@ -27,7 +25,7 @@ class ClusterLink {
 
   template <class T>
   static JAX_SAMPLE_INLINE T* in_block(uint32_t rank, T* shared) {
-    return cooperative_groups::this_cluster().map_shared_rank(shared, rank);
+    return static_cast<T*>(__cluster_map_shared_rank(shared, rank));
   }
 
   static JAX_SAMPLE_INLINE void start(ClusterStorage& shared) {
@@ -122,6 +120,12 @@ class Cluster : public ClusterLink {
   JAX_SAMPLE_INLINE T reduce(T value) {
     value = block_.reduce<Op>(value);
     return is_shared() ? warp_reduce<Op>(exchange(value, Op::template identity<T>())) : value;
+  }
+
+  // The sum of the blocks' values up to this one's, and in all. A block's threads have one value.
+  JAX_SAMPLE_INLINE RunningSum<uint32_t> running_sum_of_blocks(uint32_t value) {
+    const uint32_t values = exchange(value, 0u);
+    return {warp_reduce<Sum>(warp_lane() <= block_rank() ? values : 0), warp_reduce<Sum>(values)};
   }
 
   // Joins the first `count` of every block's `items` in every block's `joined`, if they fit there.

@@ -68,7 +68,12 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Source>& reader,
   uint32_t sections = alone ? mine : anyones, step = 0;
 
   const auto next = [&](Marked& marked, bool) {
-    if (!__any_sync(kAllLanes, sections)) return false;
+    if (!__any_sync(kAllLanes, sections)) {
+      // The edits come last. `step` has ended at 0, and now counts their rounds.
+      if (!reader.has_edits_in(step)) return false;
+      marked = reader.edit_in(step++, least);
+      return true;
+    }
     const uint32_t load = (__ffs(sections) - 1) * reader.section_loads() + step;
     const uint32_t first =
         sections & -sections & mine ? reader.first_packet(load) : reader.packets();
@@ -80,13 +85,13 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Source>& reader,
       marks = reader.present(first);  // even a NaN, which counts as -inf if it is forbidden
     } else if (__popc(marks) >= kManyMarks) {
       // A transform's threshold is only a lower bound, so it cannot rule out the higher tokens.
-      if (Source::kPlain && window.highest != Order<Value>::kNothing) {
+      if (reader.source().transform.is_identity() && window.highest != Order<Value>::kNothing) {
         const auto ceiling = reader.threshold(Order<Value>::value_above(window.highest));
         marks &= ~Packet<Logit>::marks(loaded.packets, ceiling);
       }
       marks &= reader.allowed(first);
     }
-    marked = {marks, reader.first_token(first)};
+    marked = {reader.unedited(first, marks), reader.first_token(first)};
     return true;
   };
   for_each_marked<kRun>(reader, reader.edge(), next, visit);

@@ -33,9 +33,11 @@ JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Sou
 
   const auto next = [&](Marked& marked, bool any_queued) {
     if (load >= reader.loads()) {
-      marked = reader.edge();
+      // After the packets come the edge, and then the rounds of the edits.
+      const uint32_t round = load++ - reader.loads();
+      marked = Source::kEdited && round ? reader.edit_in(round - 1, -FLT_MAX) : reader.edge();
       argmax.require_noise(-kInfinity);
-      return load++ == reader.loads();
+      return round == 0 || reader.has_edits_in(round - 1);
     }
     const uint32_t number = load++, first = reader.first_packet(number);
     const auto loaded = reader.fetch(first);
@@ -68,14 +70,15 @@ JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Sou
     return true;
   };
   const uint32_t first = reader.first_packet(0);
-  const Marked first_marked = {reader.present(first) & unpruned, reader.first_token(first)};
+  const Marked first_marked = {reader.unedited(first, reader.present(first) & unpruned),
+                               reader.first_token(first)};
   for_each_marked<ApproxArgmax::kRun>(
       reader, first_marked, next, [&](auto run, uint32_t first, uint32_t marks) {
         argmax.try_run<run.value>(reader.source(), first, marks,
                                   [&](float logit, uint32_t) { return logit * rate; });
       });
 
-  thread_max = reader.with_edge(reader.transform(thread_max));
+  thread_max = reader.with_single_tokens(reader.transform(thread_max));
   const BestAndMax result = cluster.reduce<Max>(BestAndMax::of(argmax.best(), thread_max));
   const bool certain =
       result.best.is_certain() && fabsf(result.best.estimate()) < ApproxBest::kLargestEstimate;

@@ -1,6 +1,6 @@
 // The cluster kernel: one cluster a row. docs/fused-kernel.md is the guide to it.
 //
-// Compiled once for each JAX_SAMPLE_LOGIT and JAX_SAMPLE_TRANSFORM, so that the types build in
+// Compiled once for each JAX_SAMPLE_LOGIT and JAX_SAMPLE_SOURCE, so that the types build in
 // parallel.
 #include "core/rule.h"
 #include "cuda/cluster/kernel.h"
@@ -21,7 +21,7 @@ JAX_SAMPLE_INLINE void read_ahead(const Problem& problem, ReadAhead ahead) {
 #if __CUDA_ARCH__ >= 900
   const uint32_t row = Cluster::number() + ahead.rows;
   if (!ahead.bytes || row >= problem.batch.rows || threadIdx.x != blockDim.x - 1) return;
-  const auto* logits = problem.logits_of<Source, true>(row).data;
+  const auto* logits = problem.logits_of<LogitSource<typename Source::Stored>, true>(row).data;
   const uintptr_t aligned = (reinterpret_cast<uintptr_t>(logits) + 15) / 16 * 16;
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(ahead.bytes));
 #endif
@@ -74,6 +74,6 @@ ClusterKernel cluster_kernel(Task task) {
   });
 }
 
-template ClusterKernel cluster_kernel<LogitSource<JAX_SAMPLE_LOGIT, JAX_SAMPLE_TRANSFORM>>(Task);
+template ClusterKernel cluster_kernel<JAX_SAMPLE_SOURCE<JAX_SAMPLE_LOGIT>>(Task);
 
 }  // namespace jax_sample::cuda

@@ -45,7 +45,7 @@ Status fit_cluster(const void* kernel, Launch& launch) {
 Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
                        const Launcher& launcher) {
   int64_t row_bytes;
-  const ClusterKernel kernel = with_source(problem, [&](auto source) {
+  const ClusterKernel kernel = with_edited_source(problem, has_edits(problem), [&](auto source) {
     row_bytes = int64_t(problem.vocab.size) * sizeof(*source.data);
     return cluster_kernel<decltype(source)>(problem.task);
   });

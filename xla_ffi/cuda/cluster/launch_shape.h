@@ -29,7 +29,8 @@ enum class Work {
 inline Work likely_work(const Problem& p) {
   // Top-k and min-p that both vary by row suggest a server's batch, where some rows have neither.
   const bool mixed = p.top_k.axes && p.min_p.axes;
-  if (p.all_greedy || (!mixed && (p.top_k || (p.min_p && !p.top_p)))) {
+  const bool only_lists = p.top_tokens && !p.key && !p.log_total && !p.num_kept && !p.cut_index;
+  if (p.all_greedy || only_lists || (!mixed && (p.top_k || (p.min_p && !p.top_p)))) {
     return Work::kSparse;
   }
   return p.key && p.noise.mode == NoiseMode::kLow && !mixed && !p.top_p ? Work::kOnePass
@@ -44,8 +45,10 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   const bool sparse = work == Work::kSparse, many_rows = rows > sms;
   const bool long_rows = row_bytes > 256 << 10, lists = p.top_k || p.task != Task::kSample;
   // The short list holds one token a thread, and ties can treble what it has to take.
-  const bool long_list = sparse ? bool(p.top_k) : work == Work::kDense && lists && many_rows;
-  LaunchShape shape = {long_list ? 512 : 256, 1};
+  const bool long_list =
+      sparse ? p.top_k || (p.top_tokens && !p.key) : work == Work::kDense && lists && many_rows;
+  // A longer list than that is cut by a histogram, whose bins are as many as the threads.
+  LaunchShape shape = {p.top_logits ? 1024 : long_list ? 512 : 256, 1};
 
   // A cluster of 16 takes up one of the chip's few groups of SMs.
   const bool widest = work == Work::kDense || (!long_list && (long_rows || rows <= 8));
@@ -80,7 +83,7 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   }
   // Many small blocks hide each other's serial steps best.
   if (sparse && !lists && rows > 4 * sms) shape.block_threads = 128;
-  shape.block_threads = std::min(shape.block_threads, device.block_threads);
+  shape.block_threads = std::min(p.top_logits ? 1024 : shape.block_threads, device.block_threads);
   return shape;
 }
 

@@ -67,6 +67,32 @@ class Passes {
     return Order<Value>::at_least(bound_from_maxima(block_, cluster_, thread_max_, maximum, count));
   }
 
+  JAX_SAMPLE_INLINE Window<float> window_for_count(float maximum, int32_t count) {
+    return window_from_counts(block_, cluster_, reader_.for_a_pass(), maximum, count);
+  }
+
+  // Blocks that share a row go over it twice: first each counts its tokens, to learn where they go.
+  template <class Emit>
+  JAX_SAMPLE_INLINE int32_t list(Window<float> window, uint32_t position, Emit emit) {
+    uint32_t total = 0;
+#pragma unroll 1
+    for (bool counts = Cluster::is_shared();; counts = false) {
+      __syncthreads();
+      if (thread_number() == 0) shared_.gathered = 0;
+      __syncthreads();
+      for_each_in(reader_.for_a_pass(), window, [&](float, int32_t, SortKey key) {
+        const uint32_t at = atomicAdd(&shared_.gathered, 1);
+        if (!counts) emit(position + at, key);
+      });
+      __syncthreads();
+      const uint32_t own = shared_.gathered;
+      __syncthreads();
+      if (!counts) return max(total, own);
+      const RunningSum<uint32_t> running = cluster_.running_sum_of_blocks(own);
+      position += running.through_mine - own, total = running.total;
+    }
+  }
+
   JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale,
                                            bool sums_wanted) {
     if constexpr (std::is_same_v<Source, LogitSource<BFloat16>>) {
@@ -85,7 +111,7 @@ class Passes {
   JAX_SAMPLE_INLINE Gathered<Value> gather(Window<Value> window) {
     if (thread_number() == 0) shared_.gathered = 0;
     __syncthreads();
-    SortKey* found = Cluster::is_shared() ? list() : unsorted();
+    SortKey* found = Cluster::is_shared() ? short_list() : unsorted();
     Window<Value> extent = {window.highest, window.lowest};
     for_each_in(reader_.for_a_pass(), window, [&](Value, int32_t, SortKey key) {
       const uint32_t position = atomicAdd(&shared_.gathered, 1);
@@ -102,21 +128,22 @@ class Passes {
   }
 
   JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
-    sort_list(unsorted(), count, list());
+    sort_list(unsorted(), count, short_list());
     __syncthreads();
 
     // Ending the idle warps frees the SM for other rows. A row with several blocks means that the
     // chip has SMs to spare, and its blocks must all stay while others may still write to them.
     if (last_use && !Cluster::is_shared()) block_.shrink_to(count);
     const bool listed = thread_number() < count;
-    const Weight weight = listed ? scale.weight(Order<Value>::value(list()[thread_number()])) : 0;
+    const Weight weight =
+        listed ? scale.weight(Order<Value>::value(short_list()[thread_number()])) : 0;
     running_weights()[thread_number()] = block_.running_sum(weight).through_mine;
     __syncthreads();
   }
 
   JAX_SAMPLE_INLINE SortedRow<Value, ShortList<Value>, Block> sorted(int32_t count,
                                                                      float temperature) {
-    return {{list(), running_weights(), count}, block_, temperature};
+    return {{short_list(), running_weights(), count}, block_, temperature};
   }
 
   JAX_SAMPLE_INLINE FoundBin find_bin(Window<Value> window, int shift,
@@ -157,7 +184,12 @@ class Passes {
     SoftmaxSums own = {};
     for_each_tile(scale, extras, {0, indexed_tiles(reader_.size())},
                   [&](uint32_t, SoftmaxSums tile) { own = own + tile; });
-    return cluster_.reduce<Sum>(warp_lane() == 0 ? own : SoftmaxSums{});
+    if (warp_lane() != 0) own = {};
+    reader_.for_a_pass().for_each_edit([&](float logit, int32_t token) {
+      if (Order<float>::sort_key(logit, token) < scale.finite_cut()) return;
+      own = own + SoftmaxSums{scale.weight(logit), scale.surprisal(logit), 1};
+    });
+    return cluster_.reduce<Sum>(own);
   }
 
   JAX_SAMPLE_INLINE Weight surprisal(SortKey cut, const Scale<float>& scale) {
@@ -177,17 +209,18 @@ class Passes {
   JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
     return cuda::invert_cdf(block_, reader_.source(), cdf, u, [&](const TileBins& bins) {
       Histogram<SortKey> histogram;
+      const auto add_token = [&](float logit, uint32_t token) {
+        const uint32_t tile = token / kTileTokens;
+        if (bins.contains(tile)) histogram.add(bins.bin_of(tile), cdf.scale.weight(logit));
+      };
       if (cdf.keeps_all) {
         for_each_tile(cdf.scale, {}, bins, [&](uint32_t tile, SoftmaxSums sums) {
           if (warp_lane() == 0) histogram.add(bins.bin_of(tile), sums.total);
         });
+        reader_.for_a_pass().for_each_edit(add_token);
       } else {
         for_each_in(reader_.for_a_pass(), {cdf.cut, Order<float>::kNothing},
-                    [&](float logit, uint32_t token, SortKey) {
-                      const uint32_t tile = token / kTileTokens;
-                      if (bins.contains(tile))
-                        histogram.add(bins.bin_of(tile), cdf.scale.weight(logit));
-                    });
+                    [&](float logit, uint32_t token, SortKey) { add_token(logit, token); });
       }
       return histogram.template total<Weight>(cluster_);
     });
@@ -203,7 +236,7 @@ class Passes {
                                             tiles.first, tiles.end, warp, lanes() / kWarp, visit);
   }
 
-  static JAX_SAMPLE_INLINE SortKey* list() {
+  static JAX_SAMPLE_INLINE SortKey* short_list() {
     return shared_array<SortKey>(SharedLayout<SortKey>::kList);
   }
 

@@ -1,10 +1,11 @@
 // Loading: which thread reads which tokens of a row, and what it remembers of them.
 //
 // The aligned middle of the row is dealt to the cluster's threads packet by packet. The few tokens
-// before and after it, its edges, are loaded singly, so that no load ever leaves the row.
+// before and after it, its edges, are loaded singly, so that no load ever leaves the row. Edited
+// tokens are left out of both, and are dealt to the threads singly from their list.
 #pragma once
 
-#include "core/logit_source.h"
+#include "core/edits.h"
 #include "core/order.h"
 #include "cuda/cluster/cluster.cuh"
 #include "cuda/cluster/shared_memory.h"
@@ -43,11 +44,8 @@ class Reader {
     }
   };
 
-  JAX_SAMPLE_INLINE explicit Reader(Source logits)
-      : logits_{opaque(logits.data),
-                logits.size,
-                {opaque(logits.mask.words), logits.mask.word_count},
-                logits.transform} {
+  JAX_SAMPLE_INLINE explicit Reader(Source logits) : logits_(logits) {
+    logits_.data = opaque(logits.data), logits_.mask.words = opaque(logits.mask.words);
     const uint32_t misaligned = -reinterpret_cast<uintptr_t>(logits.data) % 16 / sizeof(Logit);
     head_ = min<uint32_t>(misaligned, logits.size);
     middle_ = reinterpret_cast<const Packet<Logit>*>(opaque(logits.data + head_));
@@ -64,6 +62,11 @@ class Reader {
     copy.lane_ = opaque(lane_), copy.lanes_ = opaque(lanes_);
     copy.head_ = opaque(head_), copy.packets_ = opaque(packets_);
     copy.logits_.mask.word_count = opaque(logits_.mask.word_count);
+    if constexpr (Source::kEdited) {
+      Edits& edits = copy.logits_.edits;
+      edits.record = opaque(edits.record), edits.count = opaque(edits.count);
+      edits.layout = EditLayout(opaque(logits_.size));
+    }
     return copy;
   }
 
@@ -95,10 +98,44 @@ class Reader {
   }
 
   JAX_SAMPLE_INLINE Marked edge() const {
-    return {lane_ < size() - packets_ * kTokens, lane_ + (lane_ < head_ ? 0 : packets_ * kTokens)};
+    Marked edge = {lane_ < size() - packets_ * kTokens,
+                   lane_ + (lane_ < head_ ? 0 : packets_ * kTokens)};
+    if constexpr (Source::kEdited) edge.bits = edge.bits && !logits_.edits.has(edge.first_token);
+    return edge;
   }
 
-  JAX_SAMPLE_INLINE Value with_edge(Value maximum) const {
+  // The list of edits is dealt out in rounds, in which each thread gets at most one.
+  JAX_SAMPLE_INLINE bool has_edits_in(uint32_t round) const {
+    if constexpr (Source::kEdited) return round * lanes_ < logits_.edits.count;
+    return false;
+  }
+
+  // This thread's edited token in a round, which is marked if its value is `least` or more.
+  JAX_SAMPLE_INLINE Marked edit_in(uint32_t round, Value least) const {
+    if constexpr (Source::kEdited) {
+      if (const uint32_t at = round * lanes_ + lane_; at < logits_.edits.count) {
+        const Edit edit = logits_.edits.list()[at];
+        return {edit.value >= least, uint32_t(edit.token)};
+      }
+    }
+    return {};
+  }
+
+  // Calls visit(value, token) for all of this thread's edits.
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_edit(Visit visit) const {
+    if constexpr (Source::kEdited) {
+#pragma unroll 1
+      for (uint32_t at = lane_; at < logits_.edits.count; at += lanes_) {
+        const Edit edit = logits_.edits.list()[at];
+        visit(edit.value, edit.token);
+      }
+    }
+  }
+
+  // Raises a maximum to this thread's tokens that are not in its packets.
+  JAX_SAMPLE_INLINE Value with_single_tokens(Value maximum) const {
+    for_each_edit([&](Value logit, uint32_t) { maximum = max_or_nan(maximum, logit); });
     return edge().bits ? max_or_nan(maximum, at(edge().first_token)) : maximum;
   }
 
@@ -114,10 +151,14 @@ class Reader {
 
   // The marks of a load's tokens that the bitmask allows.
   JAX_SAMPLE_INLINE uint32_t allowed(uint32_t first) const {
-    if (!logits_.mask.present()) return ~0u;
-    uint32_t marks = 0;
-    for_each_mask(first,
-                  [&](int at, uint32_t bits) { marks |= (bits & kPacketMarks) << at * kTokens; });
+    return logits_.mask.present() ? marks_in(logits_.mask, first) : ~0u;
+  }
+
+  // Those of `marks` that are not edited.
+  JAX_SAMPLE_INLINE uint32_t unedited(uint32_t first, uint32_t marks) const {
+    if constexpr (Source::kEdited) {
+      if (marks && logits_.edits.count) return marks & ~marks_in(logits_.edits.bits(), first);
+    }
     return marks;
   }
 
@@ -135,7 +176,14 @@ class Reader {
   JAX_SAMPLE_INLINE Load fetch(uint32_t first) const {
     Load loaded = fetch_unmasked(first);
     if (logits_.mask.present()) {
-      for_each_mask(first, [&](int at, uint32_t bits) { loaded.packets[at].keep(bits); });
+      for_each_mask(logits_.mask, first,
+                    [&](int at, uint32_t bits) { loaded.packets[at].keep(bits); });
+    }
+    if constexpr (Source::kEdited) {
+      if (logits_.edits.count) {
+        for_each_mask(logits_.edits.bits(), first,
+                      [&](int at, uint32_t bits) { loaded.packets[at].keep(~bits); });
+      }
     }
     return loaded;
   }
@@ -162,7 +210,7 @@ class Reader {
       store_section_max(section, section_max);
       thread_max = max_or_nan(thread_max, section_max);
     }
-    return with_edge(transform(thread_max));
+    return with_single_tokens(transform(thread_max));
   }
 
   // `maximum` is a stored value.
@@ -186,10 +234,12 @@ class Reader {
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_packet(Visit visit) const {
     constexpr int kRun = kTokens < 4 ? kTokens : 4;
-    if (edge().bits) {
-      const Value logits[] = {at(edge().first_token)};
-      visit(logits, edge().first_token);
-    }
+    const auto visit_one = [&](Value logit, uint32_t token) {
+      const Value logits[] = {logit};
+      visit(logits, token);
+    };
+    if (edge().bits) visit_one(at(edge().first_token), edge().first_token);
+    for_each_edit(visit_one);
 #pragma unroll 1
     for (uint32_t load = loads_; load--;) {
       const Load loaded = fetch(first_packet(load));
@@ -201,7 +251,11 @@ class Reader {
           Value logits[kRun];
 #pragma unroll
           for (int token = 0; token < kRun; ++token)
-            logits[token] = transform(loaded.packets[at].value(first + token));
+            logits[token] = loaded.packets[at].value(first + token);
+          if (!logits_.transform.is_identity()) {
+#pragma unroll
+            for (Value& logit : logits) logit = transform(logit);
+          }
           visit(logits, first_token(first_packet(load) + at * lanes_) + first);
         }
       }
@@ -223,19 +277,26 @@ class Reader {
 
   // Calls visit(packet's number, a word that starts with its bits of the mask) for a load.
   template <class Visit>
-  JAX_SAMPLE_INLINE void for_each_mask(uint32_t first, Visit visit) const {
+  JAX_SAMPLE_INLINE void for_each_mask(const Bitmask& mask, uint32_t first, Visit visit) const {
     // A thread's packets are whole words apart, so they all start at the same bit.
     const uint32_t token = first_token(first), bit = token % 32;
-    const uint32_t count = logits_.mask.word_count,
+    const uint32_t count = mask.word_count,
                    straddling = bit + kTokens > 32 && count ? count - 1 : 0;
 #pragma unroll
     for (int at = 0; at < kPacketsPerLoad; ++at) {
       const uint32_t number = token / 32 + at * (lanes_ * kTokens / 32);
-      const uint32_t* word = opaque(logits_.mask.words + number);
+      const uint32_t* word = opaque(mask.words + number);
       const uint32_t low = number < count ? __ldg(word) : 0;
       const uint32_t high = number < straddling ? __ldg(word + 1) : 0;
       visit(at, __funnelshift_r(low, high, bit));
     }
+  }
+
+  JAX_SAMPLE_INLINE uint32_t marks_in(const Bitmask& mask, uint32_t first) const {
+    uint32_t marks = 0;
+    for_each_mask(mask, first,
+                  [&](int at, uint32_t bits) { marks |= (bits & kPacketMarks) << at * kTokens; });
+    return marks;
   }
 
   // Rounds monotonically, so comparing two of these never rules out a section wrongly.

@@ -32,8 +32,8 @@ struct CdfBin {
   uint32_t number;
 };
 
-template <class Source>
-JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, const Cdf& cdf,
+template <class Source, class Weights>
+JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, const Weights& cdf,
                                              uint32_t tile, const CdfBin& bin) {
   // Each thread has the same number of consecutive tokens, from 1 to 8.
   constexpr int kMostTokens = kTileTokens / kLeastBlockThreads;
@@ -59,9 +59,10 @@ JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, co
 
 // weigh(bins) gives the weight of this thread's bin: the sum of SoftmaxPartial::on_scale if the row
 // keeps all its tokens, and otherwise of the kept tokens' own weights. `u` is over 2^64.
-template <class Source, class Weigh>
-JAX_SAMPLE_INLINE int32_t invert_cdf(Block& block, const Source& row, const Cdf& cdf, uint64_t u,
-                                     Weigh weigh) {
+// `cdf` is a Cdf, or anything else that has its `weight`.
+template <class Source, class Weights, class Weigh>
+JAX_SAMPLE_INLINE int32_t invert_cdf(Block& block, const Source& row, const Weights& cdf,
+                                     uint64_t u, Weigh weigh) {
   TileBins bins = {0, indexed_tiles(row.size)};
   CdfBin found;
   // One round is enough unless the row has more tiles than the block has threads.

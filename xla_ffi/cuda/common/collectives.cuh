@@ -1,8 +1,6 @@
 // Reductions and scans over a warp and over a block. cluster/cluster.cuh extends them to a cluster.
 #pragma once
 
-#include <cub/warp/warp_scan.cuh>
-
 #include "core/weights.h"
 
 namespace jax_sample::cuda {
@@ -99,10 +97,24 @@ JAX_SAMPLE_INLINE float warp_max(float value) {
   return __int_as_float(ordered(warp_reduce<Max>(ordered(__float_as_int(value)))));
 }
 
+// CUB has this too, but its header takes as long to compile as one of our kernels, in every file.
 template <class T>
 JAX_SAMPLE_INLINE T warp_inclusive_sum(T value) {
-  typename cub::WarpScan<T>::TempStorage unused;
-  cub::WarpScan<T>(unused).InclusiveSum(value, value);
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarp; distance *= 2) {
+    if constexpr (std::is_same_v<T, uint32_t>) {
+      // The shuffle itself tells whether there is such a lane, which saves a comparison.
+      asm volatile(
+          "{ .reg .b32 lower; .reg .pred exists;"
+          "  shfl.sync.up.b32 lower|exists, %0, %1, 0, -1;"
+          "  @exists add.u32 %0, %0, lower; }"
+          : "+r"(value)
+          : "r"(distance));
+    } else {
+      const T lower = __shfl_up_sync(kAllLanes, value, distance);
+      if (warp_lane() >= distance) value += lower;
+    }
+  }
   return value;
 }
 

@@ -1,5 +1,6 @@
 // A tile of a row, which is kTileTokens consecutive tokens, in the registers of a block or of a
-// warp. Tokens that are forbidden or outside the row read as -inf, and no load leaves the row.
+// warp. Tokens that are forbidden, edited or outside the row read as -inf, and no load leaves the
+// row.
 #pragma once
 
 #include "core/logit_source.h"
@@ -83,6 +84,17 @@ class WarpTile {
     return marks;
   }
 
+  // The same for those whose bit is set, in the tile that starts at this token.
+  static JAX_SAMPLE_INLINE uint32_t marks_in(const Bitmask& bits, int32_t start) {
+    uint32_t marks = 0;
+#pragma unroll
+    for (int at = 0; at < kPackets; ++at) {
+      const uint32_t own = bits_from(bits, start + lane_offset() + at * kStride);
+      marks |= (own & ((1u << kTokens) - 1)) << at * kTokens;
+    }
+    return marks;
+  }
+
   // A marked token's place in the tile is the sum of these two.
   static JAX_SAMPLE_INLINE uint32_t lane_offset() { return threadIdx.x % kWarp * kTokens; }
   static JAX_SAMPLE_INLINE uint32_t mark_offset(uint32_t mark) {
@@ -116,12 +128,21 @@ class WarpTile {
       for (int at = 0; at < kPackets; ++at)
         packets_[at] = load_at_edge(row, first + at * kStride, aligned);
     }
+    if constexpr (Source::kEdited) {
+      if (row.edits.count) {
+#pragma unroll
+        for (int at = 0; at < kPackets; ++at)
+          packets_[at].keep(~bits_from(row.edits.bits(), first + at * kStride));
+      }
+    }
     if (__builtin_expect(!row.mask.present(), true)) return;
 #pragma unroll
-    for (int at = 0; at < kPackets; ++at) {
-      const int32_t token = first + at * kStride, word = token >> 5;
-      packets_[at].keep(__funnelshift_r(row.mask.word(word), row.mask.word(word + 1), token));
-    }
+    for (int at = 0; at < kPackets; ++at)
+      packets_[at].keep(bits_from(row.mask, first + at * kStride));
+  }
+
+  static JAX_SAMPLE_INLINE uint32_t bits_from(const Bitmask& bits, int32_t token) {
+    return __funnelshift_r(bits.word(token >> 5), bits.word((token >> 5) + 1), token);
   }
 
   static JAX_SAMPLE_INLINE Packet<Logit> load_at_edge(const Source& row, int32_t first,

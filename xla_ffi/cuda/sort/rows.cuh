@@ -1,41 +1,12 @@
 // The rule's view of a row that CUB has sorted.
 #pragma once
 
-#include "core/problem.h"
+#include "core/any_logits.h"
 #include "core/row_state.h"
 #include "cuda/common/cdf.cuh"
 #include "cuda/common/packet.cuh"
 
 namespace jax_sample::cuda {
-
-// Reads any logit type, so that the pipeline is compiled once for each type of Value.
-template <class Value>
-struct AnyLogits {
-  const Problem& problem;
-  uint32_t row;
-  int32_t size = problem.vocab.size;
-
-  JAX_SAMPLE_INLINE bool has(int32_t token) const { return uint32_t(token) < uint32_t(size); }
-
-  JAX_SAMPLE_INLINE Value at(uint32_t token) const {
-    if constexpr (Order<Value>::kWide) return stored<double>(token);
-    const float logit = problem.type == LogitType::kFloat16    ? stored<Float16>(token)
-                        : problem.type == LogitType::kBFloat16 ? stored<BFloat16>(token)
-                                                               : stored<float>(token);
-    return problem.soft_cap.cap ? problem.soft_cap(logit) : logit;
-  }
-
-  template <int kCount>
-  JAX_SAMPLE_INLINE void read(uint32_t first, uint32_t marks, Value (&logits)[kCount]) const {
-    for (int run = 0; run < kCount; ++run)
-      logits[run] = marks >> run & 1 ? at(first + run) : -kInfinity;
-  }
-
-  template <class Stored>
-  JAX_SAMPLE_INLINE Value stored(uint32_t token) const {
-    return problem.logits_of<LogitSource<Stored>>(row).at(token);
-  }
-};
 
 // A lane's share of a tile for common/softmax.cuh, read token by token.
 struct AnyTile {
@@ -119,7 +90,7 @@ class WholeSortedRow {
   }
 
   template <class Emit>
-  JAX_SAMPLE_INLINE void list_first(int32_t count, const Scale<Value>&, Emit emit) {
+  JAX_SAMPLE_INLINE void list_first(int32_t count, ListOrder, const Scale<Value>&, Emit emit) {
     sorted_.list_first(count, emit);
   }
 

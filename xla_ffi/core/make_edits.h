@@ -1,0 +1,185 @@
+// From a row's bias and history to its record of edits; see core/edits.h.
+//
+// `Group` is the threads that share the row. It has lane(), lanes(), sync(), count(flag),
+// running_sum(value), and the atomic add, or_with and max_with. Only integers are added up, so the
+// record is the same in whatever order the threads run.
+#pragma once
+
+#include "core/any_logits.h"
+
+namespace jax_sample {
+
+template <class Group>
+class EditMaker {
+ public:
+  // Makes record number `place` of the problem's workspace.
+  static JAX_SAMPLE_INLINE void run(const Problem& problem, uint32_t place, Group& group) {
+    EditMaker maker(problem, problem.batch.first_row_at(place, problem.edit_records.axes), group);
+    maker.make();
+  }
+
+ private:
+  enum class List { kBias, kOutput, kPrompt };
+
+  JAX_SAMPLE_INLINE EditMaker(const Problem& p, uint32_t row, Group& group)
+      : p_(p),
+        row_(row),
+        group_(group),
+        penalties_(p.penalties_of(row)),
+        record_(p.edit_record_of(row)),
+        edits_{record_, 0, EditLayout(p.vocab.size)} {}
+
+  JAX_SAMPLE_INLINE void make() {
+    bool invalid = !are_valid(penalties_), any = false;
+    for_each_entry(p_.vocab.row_stride,
+                   [&](List, int32_t, float bias) { any = true, invalid |= bias != bias; });
+    // Looking at the lists is all that a row without edits pays.
+    if (group_.count(any || invalid)) {
+      for (uint32_t at = group_.lane(); at < edits_.layout.words; at += group_.lanes())
+        bits()[at] = 0;
+      group_.count(invalid) ? make_invalid() : make_list();
+    }
+    if (group_.lane() == 0) record_[0] = edits_.count;
+  }
+
+  // One NaN makes the row invalid, and an edit counts whatever the bitmask says.
+  JAX_SAMPLE_INLINE void make_invalid() {
+    edits_.count = 1;
+    if (group_.lane() == 0) bits()[0] = 1, ranks()[0] = 0, list()[0] = {0, kNaN};
+  }
+
+  JAX_SAMPLE_INLINE void make_list() {
+    const Bitmask mask = p_.bitmask_of(row_);
+    for_each_entry(p_.vocab.size, [&](List, int32_t token, float) {
+      if (mask.allows(token)) group_.or_with(bits() + token / 32, 1u << token % 32);
+    });
+    group_.sync();
+    number_the_tokens();
+    for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) sums()[at] = {};
+    group_.sync();
+
+    for_each_entry(p_.vocab.size, [&](List source, int32_t token, float bias) {
+      if (!edits_.has(token)) return;
+      const uint32_t position = edits_.position(token);
+      list()[position].token = token;
+      EditSums& own = sums()[position];
+      if (source == List::kBias) group_.max_with(&own.largest_bias, bias_magnitude(bias));
+      if (source == List::kOutput) group_.add(&own.uses, 2u);
+      if (source == List::kPrompt) group_.or_with(&own.uses, 1u);
+    });
+    group_.sync();
+    for_each_bias(p_.vocab.size, [&](int32_t token, float bias) {
+      if (!edits_.has(token) || !(fabsf(bias) < kInfinity)) return;
+      EditSums& own = sums()[edits_.position(token)];
+      group_.add(&own.bias, uint64_t(int64_t(bias * bias_scale(own.largest_bias, 1))));
+    });
+    group_.sync();
+
+    const AnyLogits<float> unedited = {p_, row_};
+    for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) {
+      const EditSums own = sums()[at];
+      list()[at].value = penalised(biased(unedited.at(list()[at].token), own), own.uses);
+    }
+  }
+
+  // Sets the ranks and the count. Each thread has a stretch of the words.
+  JAX_SAMPLE_INLINE void number_the_tokens() {
+    const uint32_t words = edits_.layout.words, each = (words - 1) / group_.lanes() + 1;
+    const uint32_t first = min(group_.lane() * each, words), end = min(first + each, words);
+    uint32_t own = 0;
+    for (uint32_t at = first; at < end; ++at) own += count_bits(bits()[at]);
+    const auto running = group_.running_sum(own);
+    edits_.count = running.total;
+    for (uint32_t at = first, rank = running.through_mine - own; rank < running.through_mine;
+         ++at) {
+      if (const uint32_t word = bits()[at]) ranks()[at] = rank, rank += count_bits(word);
+    }
+  }
+
+  // Calls visit(token, bias) for this thread's entries that have a token under `vocab` and are not
+  // 0.
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_bias(uint32_t vocab, Visit visit) const {
+    for_each_token(p_.bias_tokens, vocab, [&](int32_t token, uint32_t at) {
+      const float bias = p_.row_of(p_.bias_values, row_, p_.bias_values.width)[at];
+      if (bias != 0) visit(token, bias);
+    });
+  }
+
+  // Calls visit(list, token, bias or 0) for those, and for the history that a penalty looks at.
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_entry(uint32_t vocab, Visit visit) const {
+    for_each_bias(vocab, [&](int32_t token, float bias) { visit(List::kBias, token, bias); });
+    const bool repetition = penalties_.repetition != 1;
+    if (repetition || penalties_.presence != 0 || penalties_.frequency != 0) {
+      for_each_token(p_.output_tokens, vocab,
+                     [&](int32_t token, uint32_t) { visit(List::kOutput, token, 0.0f); });
+    }
+    if (repetition) {
+      for_each_token(p_.prompt_tokens, vocab,
+                     [&](int32_t token, uint32_t) { visit(List::kPrompt, token, 0.0f); });
+    }
+  }
+
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_token(const Operand<int32_t>& operand, uint32_t vocab,
+                                        Visit visit) const {
+    if (!operand) return;
+    const int32_t* tokens = p_.row_of(operand, row_, operand.width);
+    for (uint32_t at = group_.lane(); at < uint32_t(operand.width); at += group_.lanes()) {
+      if (uint32_t(tokens[at]) < vocab) visit(tokens[at], at);
+    }
+  }
+
+  static JAX_SAMPLE_INLINE bool are_valid(const Penalties& p) {
+    return p.repetition >= FLT_MIN && p.repetition < kInfinity && fabsf(p.presence) < kInfinity &&
+           fabsf(p.frequency) < kInfinity;
+  }
+
+  // The bits of a bias's absolute value, which order as that does. -inf keeps its sign, and so
+  // outranks even +inf.
+  static JAX_SAMPLE_INLINE uint32_t bias_magnitude(float bias) {
+    return bit_cast<uint32_t>(bias == -kInfinity ? bias : fabsf(bias));
+  }
+
+  // The power of two that takes a token's biases to fixed point, or back if `direction` is -1. It
+  // leaves room for the whole list to be that one token, and gives the largest bias all the other
+  // bits. Those are at least 30, so a bias that is not repeated comes back exactly.
+  JAX_SAMPLE_INLINE double bias_scale(uint32_t largest, int direction) const {
+    const int exponent =
+        61 - bit_width(uint64_t(p_.bias_tokens.width)) - (int(largest >> 23) - 127);
+    return bit_cast<double>(uint64_t(1023 + direction * exponent) << 52);
+  }
+
+  JAX_SAMPLE_INLINE float biased(float logit, const EditSums& own) const {
+    if (!own.largest_bias) return logit;
+    float bias = bit_cast<float>(own.largest_bias);
+    if (fabsf(bias) < kInfinity) bias = float(int64_t(own.bias) * bias_scale(own.largest_bias, -1));
+    return bias == -kInfinity || logit == -kInfinity ? -kInfinity : logit + bias;
+  }
+
+  JAX_SAMPLE_INLINE float penalised(float logit, uint32_t uses) const {
+    if (!uses || logit == -kInfinity) return logit;
+    const Penalties& p = penalties_;
+    const float discouraged = logit > 0 ? logit / p.repetition : logit * p.repetition;
+    return uses < 2 ? discouraged : discouraged - (p.frequency * float(uses / 2) + p.presence);
+  }
+
+  JAX_SAMPLE_INLINE uint32_t* bits() const { return record_ + EditLayout::kBits; }
+  JAX_SAMPLE_INLINE uint32_t* ranks() const { return record_ + edits_.layout.ranks(); }
+  JAX_SAMPLE_INLINE Edit* list() const {
+    return reinterpret_cast<Edit*>(record_ + edits_.layout.list());
+  }
+  JAX_SAMPLE_INLINE EditSums* sums() const {
+    return reinterpret_cast<EditSums*>(record_ + edits_.layout.sums(p_.edit_records.capacity));
+  }
+
+  const Problem& p_;
+  const uint32_t row_;
+  Group& group_;
+  const Penalties penalties_;
+  uint32_t* const record_;
+  Edits edits_;
+};
+
+}  // namespace jax_sample

@@ -1,0 +1,179 @@
+// The rule of speculative decoding, for one sequence whose rows' statistics are known: which
+// drafted tokens are accepted, and the weights of the last draw.
+#pragma once
+
+#include "core/any_logits.h"
+#include "core/draw.h"
+#include "core/settings.h"
+#include "core/verification.h"
+
+namespace jax_sample {
+
+// The target's or the draft's distribution at one position.
+class Distribution {
+ public:
+  JAX_SAMPLE_INLINE Distribution(const Problem& p, uint32_t row)
+      : logits_{p, row},
+        edits_(p.edits_of(row)),
+        scale_(p.row_max.data[row], draw_temperature(p.settings_of(row)), p.vocab.weight_unit),
+        cut_(p.cut_logit ? Order<float>::sort_key(p.cut_logit.data[row], p.cut_index.data[row])
+                         : scale_.finite_cut()),
+        log_total_(p.log_total.data[row]) {}
+
+  JAX_SAMPLE_INLINE uint32_t row() const { return logits_.row; }
+  JAX_SAMPLE_INLINE const Edits& edits() const { return edits_; }
+  JAX_SAMPLE_INLINE const Scale<float>& scale() const { return scale_; }
+  JAX_SAMPLE_INLINE SortKeyOf<float> cut() const { return cut_; }
+  JAX_SAMPLE_INLINE float log_total() const { return log_total_; }
+  JAX_SAMPLE_INLINE bool is_valid() const { return scale_.maximum == scale_.maximum; }
+
+  // A token's final logit, or -inf if it is not kept or not in the row.
+  JAX_SAMPLE_INLINE float kept_logit(int32_t token) const {
+    if (!logits_.has(token)) return -kInfinity;
+    const float unedited = logits_.at(token);
+    const float logit = edits_.has(token) ? edits_.value(token) : unedited;
+    return Order<float>::sort_key(logit, token) >= cut_ ? logit : -kInfinity;
+  }
+
+  JAX_SAMPLE_INLINE float logprob(int32_t token) const {
+    return scale_.z(kept_logit(token)) - log_total_;
+  }
+
+  // This is 1 for the row's maximum.
+  JAX_SAMPLE_INLINE float weight(float kept_logit) const {
+    return kept_logit > -kInfinity ? scale_.exp_z(kept_logit) : 0;
+  }
+
+ private:
+  AnyLogits<float> logits_;
+  Edits edits_;
+  Scale<float> scale_;
+  SortKeyOf<float> cut_;
+  float log_total_;
+};
+
+class Sequence {
+ public:
+  enum class Verdict { kAccepted, kStop, kInvalid };
+
+  JAX_SAMPLE_INLINE Sequence(const Verification& v, uint32_t number)
+      : v_(v), number_(number), settings_(v.sequences.settings_of(number)) {}
+
+  JAX_SAMPLE_INLINE const Verification& verification() const { return v_; }
+  JAX_SAMPLE_INLINE uint32_t length() const { return v_.draft_tokens.width; }
+  JAX_SAMPLE_INLINE uint32_t target_row(uint32_t at) const { return number_ * (length() + 1) + at; }
+  JAX_SAMPLE_INLINE uint32_t draft_row(uint32_t at) const { return number_ * length() + at; }
+
+  // The token drafted for this position, or -1 if there is none.
+  JAX_SAMPLE_INLINE int32_t drafted(uint32_t at) const {
+    if (at == length()) return -1;
+    const int32_t token = v_.sequences.row_of(v_.draft_tokens, number_, length())[at];
+    return uint32_t(token) < v_.target.vocab.row_stride ? token : -1;
+  }
+
+  // This needs the statistics of the position's target row and, if a token was drafted, of its
+  // draft row.
+  JAX_SAMPLE_INLINE Verdict judge(uint32_t at) const {
+    const Distribution target(v_.target, target_row(at));
+    const int32_t token = drafted(at);
+    if (!target.is_valid()) return Verdict::kInvalid;
+    if (token < 0) return Verdict::kStop;
+    float log_q = 0;
+    if (v_.draft.logits) {
+      const Distribution draft(v_.draft, draft_row(at));
+      if (!draft.is_valid()) return Verdict::kInvalid;
+      log_q = draft.logprob(token);
+    }
+    const float u = noise(0, length()).uniform(at);
+    const bool accepted = log_q > -kInfinity && u < accurate_exp(target.logprob(token) - log_q);
+    return accepted ? Verdict::kAccepted : Verdict::kStop;
+  }
+
+  JAX_SAMPLE_INLINE Noise last_draws_noise() const { return noise(1, v_.target.vocab.noise_width); }
+
+  // `stop` is -1 for an invalid sequence.
+  JAX_SAMPLE_INLINE void write(int32_t stop, int32_t drawn, uint32_t lane, uint32_t lanes) const {
+    if (lane == 0) v_.num_accepted.set(number_, stop);
+    for (int64_t at = lane; at < v_.verified_tokens.width; at += lanes) {
+      v_.verified_tokens.set(number_, at, at < stop ? drafted(at) : at == stop ? drawn : -1);
+    }
+  }
+
+ private:
+  // The sequence's row in an array of this width, under key number `half` of jax.random.split.
+  JAX_SAMPLE_INLINE Noise noise(uint32_t half, uint32_t width) const {
+    Noise noise = v_.sequences.noise_of(number_, settings_, width);
+    const ThreefryWords<uint32_t> key = threefry(noise.key0, noise.key1, 0u, half);
+    noise.key0 = key.first, noise.key1 = key.second;
+    return noise;
+  }
+
+  const Verification& v_;
+  const uint32_t number_;
+  const Settings settings_;
+};
+
+// The last draw, from max(p - q, 0). Its weights are on the target's scale and are never more than
+// the target's own, so all of a Draw's bounds on a score hold for it too.
+class Residual : public Draw {
+ public:
+  // A candidate that every token with any weight beats, since log(2^-149) is -103.3.
+  static JAX_SAMPLE_INLINE Candidate worst() {
+    return Order<float>::at_least(-104 + Noise::kLeast);
+  }
+
+  JAX_SAMPLE_INLINE Residual(const Sequence& sequence, uint32_t stop)
+      : target(sequence.verification().target, sequence.target_row(stop)),
+        size(sequence.verification().target.vocab.size),
+        rejected_(sequence.drafted(stop)),
+        has_draft_row_(rejected_ >= 0 && sequence.verification().draft.logits),
+        draft_(has_draft_row_ ? sequence.verification().draft : sequence.verification().target,
+               has_draft_row_ ? sequence.draft_row(stop) : target.row()),
+        to_targets_scale_(accurate_exp(target.log_total() - draft_.log_total())) {
+    scale = target.scale(), noise = sequence.last_draws_noise();
+  }
+
+  // From now on the draw is from the target itself. That is the rule when p - q leaves nothing.
+  JAX_SAMPLE_INLINE void ignore_draft() { rejected_ = -1, has_draft_row_ = false; }
+
+  // `logit` is the target's kept_logit.
+  JAX_SAMPLE_INLINE float rest(float logit, int32_t token) const {
+    const float p = target.weight(logit);
+    if (!has_draft_row_) return token == rejected_ ? 0 : p;
+    const float rest = p - draft_.weight(draft_.kept_logit(token)) * to_targets_scale_;
+    // Equal distributions must leave nothing, even if they were rounded differently.
+    return rest > 1e-6f * p ? rest : 0;
+  }
+
+  // As Draw's. Nearly all tokens lose on the target's weight, and their draft logit is never read.
+  JAX_SAMPLE_INLINE Candidate consider(Candidate best, float logit, int32_t token) const {
+    const float u = noise.uniform(uint32_t(token));
+    if (!may_reach(score(best), logit, float(bit_cast<int32_t>(noise.tail(u))))) return best;
+    const float weight = rest(logit, token);
+    if (!(weight > 0)) return best;
+    return max(best, Order<float>::sort_key(accurate_log(weight) + noise.gumbel(token, u), token));
+  }
+
+  // A token's weight in a cdf draw.
+  JAX_SAMPLE_INLINE Weight weight(float logit, int32_t token) const {
+    return logit > -kInfinity ? round_weight(rest(logit, token) * scale.unit) : 0;
+  }
+
+  // As LogitSource's, with the target's kept logits.
+  template <int kCount>
+  JAX_SAMPLE_INLINE void read(uint32_t first, uint32_t marks, float (&logits)[kCount]) const {
+    for (int at = 0; at < kCount; ++at)
+      logits[at] = marks >> at & 1 ? target.kept_logit(first + at) : -kInfinity;
+  }
+
+  const Distribution target;
+  const int32_t size;
+
+ private:
+  int32_t rejected_;
+  bool has_draft_row_;
+  const Distribution draft_;  // a stand-in that is never read, unless has_draft_row_
+  const float to_targets_scale_;
+};
+
+}  // namespace jax_sample

@@ -1,0 +1,158 @@
+// The kernels that follow the rows' statistics: one finds where each sequence stops, one goes over
+// that position's row tile by tile, and one writes the tokens.
+#pragma once
+
+#include "core/residual.h"
+#include "cuda/common/cdf.cuh"
+#include "cuda/common/tile.cuh"
+#include "cuda/tiled/early_launch.cuh"
+
+namespace jax_sample::cuda {
+
+constexpr uint32_t kSequenceThreads = 512, kResidualWarps = 4;
+
+// A bit for each of a lane's tokens of the tile that the cut keeps, and for a few more.
+template <class Stored>
+JAX_SAMPLE_INLINE uint32_t mark_tile(const Residual& residual, const Problem& p, uint32_t tile,
+                                     SortKeyOf<float> cut) {
+  using Tile = WarpTile<LogitSource<Stored>>;
+  const Tile loaded = Tile::by_index(p.logits_of<LogitSource<Stored>>(residual.target.row()), tile);
+  uint32_t marks =
+      loaded.marks(OptionalSoftCap{p.soft_cap}.stored_threshold(Order<float>::value(cut)));
+  const Edits& edits = residual.target.edits();
+  return edits.count ? marks | Tile::marks_in(edits.bits(), tile * kTileTokens) : marks;
+}
+
+// A warp calls visit(logit, token) for the tile's tokens that `cut` keeps.
+template <class Visit>
+JAX_SAMPLE_INLINE void for_each_in_tile(const Residual& residual, const Problem& p, uint32_t tile,
+                                        SortKeyOf<float> cut, Visit visit) {
+  using Wide = WarpTile<LogitSource<float>>;
+  using Narrow = WarpTile<LogitSource<BFloat16>>;  // float16 is dealt to the lanes alike
+  const bool wide = p.type == LogitType::kFloat32;
+  uint32_t marks = wide                            ? mark_tile<float>(residual, p, tile, cut)
+                   : p.type == LogitType::kFloat16 ? mark_tile<Float16>(residual, p, tile, cut)
+                                                   : mark_tile<BFloat16>(residual, p, tile, cut);
+#pragma unroll 1
+  for (; marks; marks &= marks - 1) {
+    const int32_t token =
+        tile * kTileTokens + (wide ? Wide::place_of_first(marks) : Narrow::place_of_first(marks));
+    const float logit = residual.target.kept_logit(token);
+    if (Order<float>::sort_key(logit, token) >= cut) visit(logit, token);
+  }
+}
+
+// A warp's work on one tile. A Gumbel draw raises the sequence's best candidate. Other warps do
+// that meanwhile, which changes how much this one can skip, and not which candidate is the best.
+JAX_SAMPLE_INLINE void draw_in_tile(const Verification& v, uint32_t number,
+                                    const Residual& residual, uint32_t tile) {
+  auto* shared_best = reinterpret_cast<unsigned long long*>(&v.states[number].best);
+  const Candidate known = __shfl_sync(kAllLanes, __ldcv(shared_best), 0);
+  const bool cdf = v.tile_weights;
+  const SortKeyOf<float> cut =
+      cdf ? residual.target.cut() : max(residual.target.cut(), residual.reach(Draw::score(known)));
+  Candidate best = known;
+  Weight weight = 0;
+  for_each_in_tile(residual, v.target, tile, cut, [&](float logit, int32_t token) {
+    if (cdf) {
+      weight += residual.weight(logit, token);
+    } else {
+      best = residual.consider(best, logit, token);
+    }
+  });
+  best = warp_reduce<Max>(best), weight = warp_reduce<Sum>(weight);
+  if (warp_lane() != 0) return;
+  if (cdf) v.tile_weights[uint64_t(number) * v.tiles + tile] = weight;
+  if (best > known) atomicMax(shared_best, best);
+}
+
+// A block a sequence.
+__global__ void __launch_bounds__(kSequenceThreads, 2)
+    find_stops(const __grid_constant__ Verification v) {
+  __shared__ ReduceStorage storage;
+  Block block(storage, kSequenceThreads);
+  const Sequence sequence(v, blockIdx.x);
+  // This is twice the first position that is not accepted, plus 1 if that position is invalid.
+  uint32_t first = ~0u;
+  for (uint32_t at = threadIdx.x; at <= sequence.length() && first == ~0u; at += kSequenceThreads) {
+    const Sequence::Verdict verdict = sequence.judge(at);
+    if (verdict != Sequence::Verdict::kAccepted)
+      first = 2 * at + (verdict == Sequence::Verdict::kInvalid);
+  }
+  first = block.reduce<Min>(first);
+  const int32_t stop = first % 2 ? -1 : int32_t(first / 2);
+
+  // Likely tokens crowd at the start of a row. Their best score lets the tiles skip most others.
+  Candidate best = Residual::worst();
+  if (stop >= 0 && !v.tile_weights) {
+    const Residual residual(sequence, stop);
+    const float logit = residual.target.kept_logit(threadIdx.x);
+    if (logit > -kInfinity) best = residual.consider(best, logit, threadIdx.x);
+  }
+  best = block.reduce<Max>(best);
+  if (threadIdx.x == 0) v.states[blockIdx.x] = {best, stop};
+}
+
+// The warps of `sequence_blocks` blocks share the tiles of one sequence.
+__global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
+    draw_in_tiles(const __grid_constant__ Verification v, uint32_t sequence_blocks) {
+  let_reduction_start();
+  const uint32_t number = blockIdx.x / sequence_blocks;
+  const int32_t stop = v.states[number].stop;
+  if (stop < 0) return;
+  const Residual residual(Sequence(v, number), stop);
+  // The shuffle tells the compiler that all lanes agree.
+  const uint32_t warp = blockIdx.x % sequence_blocks * kResidualWarps +
+                        __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+#pragma unroll 1
+  for (uint32_t tile = warp; tile < v.tiles; tile += sequence_blocks * kResidualWarps) {
+    draw_in_tile(v, number, residual, tile);
+  }
+}
+
+// A block a sequence.
+__global__ void __launch_bounds__(kSequenceThreads, 2)
+    write_tokens(const __grid_constant__ Verification v) {
+  __shared__ ReduceStorage storage;
+  Block block(storage, kSequenceThreads);
+  const uint32_t number = blockIdx.x;
+  const Sequence sequence(v, number);
+  wait_for_partials();
+  SequenceState* state = v.states + number;
+  const int32_t stop = __ldcv(&state->stop);
+  if (stop < 0) return sequence.write(stop, -1, threadIdx.x, kSequenceThreads);
+
+  const Weight* tile_weights = v.tile_weights + uint64_t(number) * v.tiles;
+  const auto weigh = [&](const TileBins& bins) {
+    Weight weight = 0;
+#pragma unroll 1
+    for (uint32_t tile = bins.first; tile < bins.end; ++tile) weight += __ldcv(tile_weights + tile);
+    return weight;
+  };
+  bool found = __ldcv(&state->best) != Residual::worst();
+  if (found) {
+    const int32_t token = Order<float>::index(__ldcv(&state->best));
+    return sequence.write(stop, token, threadIdx.x, kSequenceThreads);
+  }
+  for (uint32_t tile = threadIdx.x; v.tile_weights && tile < v.tiles; tile += kSequenceThreads) {
+    found |= weigh({tile, tile + 1}) != 0;
+  }
+  Residual residual(sequence, stop);
+  if (!block.count(found)) {
+    // The residual is empty. That is so rare that this block goes over the row again by itself.
+    residual.ignore_draft();
+#pragma unroll 1
+    for (uint32_t tile = threadIdx.x / kWarp; tile < v.tiles; tile += kSequenceThreads / kWarp) {
+      draw_in_tile(v, number, residual, tile);
+    }
+    __syncthreads();
+  }
+  const int32_t token =
+      v.tile_weights
+          ? invert_cdf(block, residual, residual, residual.noise.cdf_uniform(),
+                       [&](const TileBins& bins) { return weigh(bins.bin(threadIdx.x)); })
+          : Order<float>::index(__ldcv(&state->best));
+  sequence.write(stop, token, threadIdx.x, kSequenceThreads);
+}
+
+}  // namespace jax_sample::cuda
