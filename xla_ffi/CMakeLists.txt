@@ -26,7 +26,7 @@ if(JAX_SAMPLE_CUDA)
   add_library(cuda_kernels STATIC
               cuda/edits.cu cuda/verify/launch.cu
               cuda/fused.cc cuda/support.cu cuda/cluster/launch.cc cuda/sort/plan.cu
-              cuda/tiled/launch_draw.cu cuda/tiled/launch_softmax.cu)
+              cuda/short/launch.cu cuda/tiled/launch_draw.cu cuda/tiled/launch_softmax.cu)
   target_link_libraries(cuda_kernels PUBLIC dispatch Threads::Threads)
   target_include_directories(cuda_kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 

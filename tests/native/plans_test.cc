@@ -7,88 +7,14 @@
 #include <string_view>
 
 #include "cpu_runner.h"
-#include "cuda/fused.h"
-#include "cuda/sort/plan.h"
 #include "cuda/verify/launch.h"
+#include "cuda_job.h"
+#include "short_rows_test.h"
 #include "soft_cap_check.h"
 #include "step_cases.h"
 
 namespace jax_sample::test {
 namespace {
-
-void must(const Status& status) {
-  if (status.ok()) return;
-  printf("%s\n", status.message.c_str());
-  exit(1);
-}
-
-void must(cudaError_t error) { must(cuda::check(error, "a call of the test's")); }
-
-class DeviceMemory {
- public:
-  ~DeviceMemory() {
-    for (void* block : blocks_) cudaFree(block);
-  }
-
-  void* allocate(size_t bytes) {
-    must(cudaMalloc(&blocks_.emplace_back(), bytes));
-    return blocks_.back();
-  }
-
-  template <class T>
-  T* copy(const std::vector<T>& values) {
-    void* block = allocate(values.size() * sizeof(T));
-    must(cudaMemcpy(block, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
-    must(cudaDeviceSynchronize());
-    return static_cast<T*>(block);
-  }
-
-  std::vector<uint32_t> take(void* block, size_t count) {
-    std::vector<uint32_t> words(count);
-    must(cudaDeviceSynchronize());
-    must(cudaMemcpy(words.data(), block, 4 * count, cudaMemcpyDeviceToHost));
-    must(cudaMemset(block, 0x5a, 4 * count));
-    must(cudaDeviceSynchronize());
-    return words;
-  }
-
- private:
-  std::vector<void*> blocks_;
-};
-
-// A problem with its own stream and workspace.
-struct Job : Case<DeviceMemory> {
-  Job(LogitType type, Task task, uint32_t rows, int32_t vocab, uint32_t seed, Model model = {})
-      : Case(type, task, rows, vocab, seed, model), sort_plan(rows, vocab, type) {
-    // One byte in, because a plan takes a workspace at any address.
-    workspace = static_cast<char*>(memory.allocate(sort_plan.workspace_size() + 1)) + 1;
-    must(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  }
-
-  ~Job() { cudaStreamDestroy(stream); }
-
-  Status sort() {
-    return sort_plan.run(problem, {workspace, sort_plan.workspace_size()}, {stream});
-  }
-
-  Status fuse(cuda::LaunchOverrides shape = {}, Workspaces workspaces = {}) {
-    return cuda::run_fused(problem, workspaces, shape, {stream});
-  }
-
-  // Unlike Python, this also gives them to short rows.
-  Workspaces tile_workspaces() {
-    Workspaces workspaces = cuda::tiled_workspaces(problem);
-    for_each_workspace(workspaces, [&](const char*, Workspace& workspace) {
-      if (workspace.bytes) workspace.data = memory.allocate(workspace.bytes);
-    });
-    return workspaces;
-  }
-
-  cuda::SortPlan sort_plan;
-  DeviceMemory memory;
-  char* workspace;
-  cudaStream_t stream;
-};
 
 void test_agreement(Checks& checks, Job& job, const std::vector<cuda::LaunchOverrides>& shapes) {
   must(job.sort());
@@ -106,7 +32,7 @@ void test_agreement(Checks& checks, Job& job, const std::vector<cuda::LaunchOver
 
 void test_tiles(Checks& checks, Job& job) {
   const Workspaces workspaces = job.tile_workspaces();
-  checks.expect(cuda::choose_route(job.problem, workspaces, {}) != cuda::Route::kCluster,
+  checks.expect(cuda::choose_route(job.problem, workspaces, {0, 0, 1}) != cuda::Route::kCluster,
                 "a tiled route accepts the problem", job.problem);
   must(job.sort());
   const Results sorted = job.take_results();
@@ -272,8 +198,8 @@ void test_refusals(Checks& checks) {
   job.problem.top_k = {}, job.problem.top_p = {}, job.problem.noise = {};
   Workspaces small = job.tile_workspaces();
   --small.main.bytes;
-  checks.expect(!job.fuse({}, small).ok(), "tiles refuse a small workspace", job.problem);
-  checks.expect(!job.fuse({}, {{job.workspace, needed}}).ok(),
+  checks.expect(!job.fuse({0, 0, 1}, small).ok(), "tiles refuse a small workspace", job.problem);
+  checks.expect(!job.fuse({0, 0, 1}, {{job.workspace, needed}}).ok(),
                 "tiles refuse a misaligned workspace", job.problem);
 }
 
@@ -286,7 +212,8 @@ void test_loading(Checks& checks) {
   const cuda::Launcher loader = {job.stream, /*only_load=*/true};
   must(job.sort_plan.run(job.problem, {job.workspace, job.sort_plan.workspace_size()}, loader));
   must(cuda::run_fused(job.problem, {}, {}, loader));
-  must(cuda::run_fused(job.problem, job.tile_workspaces(), {}, loader));
+  must(cuda::run_fused(job.problem, {}, {128}, loader));
+  must(cuda::run_fused(job.problem, job.tile_workspaces(), {0, 0, 1}, loader));
   checks.expect_same(job.take_results(), untouched, "loading writes nothing", job.problem);
 }
 
@@ -336,6 +263,7 @@ int main(int argc, char** argv) {
     }
   }
   for (auto& thread : running) thread.get();
+  test_short_rows(checks, small);
   if (!small) test_soft_cap(checks);
   test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);
   test_refusals(checks);

@@ -25,7 +25,7 @@ struct Attributes {
 
   // These are for tests. They change the route, and never the result.
   std::string_view instruction_set;
-  int64_t block_threads = 0, cluster_blocks = 0, block_tiles = 0;
+  int64_t block_threads = 0, cluster_blocks = 0, block_tiles = 0, row_lanes = 0;
 };
 
 // Calls read(member) for the member called `name`. An unknown attribute is an error, because it may
@@ -53,6 +53,7 @@ Status read_attribute(Attributes& a, std::string_view name, Read read) {
   if (name == "block_threads") return take(a.block_threads);
   if (name == "cluster_blocks") return take(a.cluster_blocks);
   if (name == "block_tiles") return take(a.block_tiles);
+  if (name == "row_lanes") return take(a.row_lanes);
   return invalid_argument("attribute ", name, " is unknown; the program may need a later release");
 }
 

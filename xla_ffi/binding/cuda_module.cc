@@ -13,7 +13,8 @@ namespace {
 
 Status fused(const Call& call, const cuda::Launcher& launcher) {
   const Attributes& a = call.attributes;
-  const cuda::LaunchOverrides overrides = {a.block_threads, a.cluster_blocks, a.block_tiles};
+  const cuda::LaunchOverrides overrides = {a.block_threads, a.cluster_blocks, a.block_tiles,
+                                           a.row_lanes};
   if (call.verification) {
     return cuda::run_verification(*call.verification, call.verification_workspaces, overrides,
                                   launcher);

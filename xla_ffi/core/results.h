@@ -55,8 +55,7 @@ class ResultWriter {
         const int32_t token = p_.given_token ? *p_.row_of(p_.given_token, number_, 1) : drawn;
         p_.logprob.set(number_, logprob_at(token));
       }
-      // A token's log-probability is z - log_total, so the entropy is log_total - the mean of z.
-      if (kScores) p_.entropy.set(number_, log_total + float(sums.surprisal) / sums.total / kLog2E);
+      if (kScores) p_.entropy.set(number_, sums.entropy(log_total));
     }
     if constexpr (kScores) {
       for (int64_t at = row_.lane(); at < p_.scored_logprobs.width; at += row_.lanes()) {

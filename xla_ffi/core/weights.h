@@ -35,6 +35,11 @@ struct SoftmaxSums {
   JAX_SAMPLE_INLINE SoftmaxSums operator+(SoftmaxSums other) const {
     return {total + other.total, surprisal + other.surprisal, count + other.count};
   }
+
+  // A token's log-probability is z - log_total, so the entropy is log_total - the mean of z.
+  JAX_SAMPLE_INLINE float entropy(float log_total) const {
+    return log_total + float(surprisal) / total / kLog2E;
+  }
 };
 
 // Which of those are wanted besides the total.

@@ -2,6 +2,7 @@
 
 #include "core/edit_workspace.h"
 #include "core/tile_workspace.h"
+#include "cuda/short/layout.h"
 
 namespace jax_sample::cuda {
 namespace {
@@ -48,6 +49,23 @@ bool tiled_softmax_accepts(const Problem& p) {
   return known && unfiltered && (weighed & ~p.logits.axes) == 0 && tiles <= INT32_MAX;
 }
 
+bool short_route_accepts(const Problem& p) {
+  const bool known =
+      has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.top_k, p.top_p,
+               p.min_p, p.random_val, p.given_token, p.scored_tokens, p.token, p.logprob,
+               p.num_kept, p.row_max, p.cut_logit, p.cut_index, p.stored_cut, p.top_tokens,
+               p.top_logprobs, p.log_total, p.entropy, p.scored_logprobs, p.scored_ranks);
+  return known && p.type != LogitType::kFloat64 && p.vocab.size <= kMostShortVocab;
+}
+
+// A row has at most a warp on that route, so it takes many rows to fill the chip.
+bool short_route_pays(const Problem& p) {
+  const int64_t vocab = p.vocab.size, rows = p.batch.rows;
+  // It takes a pass over the row for each token of a list.
+  const bool long_list = p.top_n() * vocab > 1 << 16;
+  return !long_list && vocab < kLeastTiledVocab && (vocab <= 256 || rows >= vocab / 2);
+}
+
 Route fastest_route(const Problem& p) {
   if (p.vocab.size > kMostTiledVocab) return Route::kCluster;
   if (tiled_draw_accepts(p)) return Route::kTiledDraw;
@@ -61,6 +79,14 @@ bool is_flat(const Problem& p) {
   for_each_operand(
       p, [&](const char*, const auto& operand, int32_t) { flat &= p.batch.is_flat(operand.axes); });
   return flat;
+}
+
+bool is_plain_score(const Problem& p) {
+  // A temperature of 0 is a filter too.
+  const bool unfiltered = p.temperature.width == kAbsent || p.kind != LogprobKind::kFiltered;
+  return p.task == Task::kCdfOrScore && unfiltered && is_flat(p) &&
+         has_only(p, p.logits, p.bitmask, p.temperature, p.scored_tokens, p.token, p.row_max,
+                  p.log_total, p.entropy, p.scored_logprobs, p.scored_ranks);
 }
 
 Workspaces tiled_workspaces(const Problem& p) {
@@ -83,6 +109,8 @@ Route choose_route(const Problem& p, const Workspaces& workspaces, LaunchOverrid
   const bool lacks_one = (needed.main.bytes && !workspaces.main.bytes) ||
                          (needed.softmax.bytes && !workspaces.softmax.bytes);
   const bool forced = overrides.block_threads || overrides.cluster_blocks > 1;
+  const bool pays = !forced && !overrides.block_tiles && short_route_pays(p);
+  if ((pays || overrides.row_lanes) && short_route_accepts(p)) return Route::kShort;
   return lacks_one || forced ? Route::kCluster : fastest_route(p);
 }
 

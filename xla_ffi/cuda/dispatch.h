@@ -11,6 +11,7 @@ enum class Route {
   kCluster,       // a cluster of blocks a row; it takes every call, and needs no workspace
   kTiledDraw,     // a Gumbel draw with no cut to select, tile by tile over the whole chip
   kTiledSoftmax,  // a cdf draw or a score with no cut to select, likewise
+  kShort,         // many short rows, with a warp or part of one for each; it needs no workspace
 };
 
 // The tiled softmax lists a row's first tokens one by one, which beyond this is slower than a
@@ -19,14 +20,19 @@ constexpr int32_t kMostTiledTopN = 20;
 
 // For tests and tuning; 0 leaves the choice to the route. One block a cluster, alone, gives the
 // launches of cards before Hopper. Any other shape of block or cluster forces Route::kCluster.
+// `row_lanes` forces Route::kShort where that accepts the call, with at least so many lanes a row.
 struct LaunchOverrides {
-  int64_t block_threads = 0, cluster_blocks = 0, block_tiles = 0;
+  int64_t block_threads = 0, cluster_blocks = 0, block_tiles = 0, row_lanes = 0;
 
   bool before_hopper() const { return cluster_blocks == 1; }
 };
 
 // Whether each operand is either shared by all rows or given for each; see Batch::place.
 bool is_flat(const Problem& problem);
+
+// Whether this is a flat call that only scores tokens, with no filter. The short route has a kernel
+// for those alone.
+bool is_plain_score(const Problem& problem);
 
 // The workspaces, with sizes and no data, that a tiled route needs for this problem.
 Workspaces tiled_workspaces(const Problem& problem);

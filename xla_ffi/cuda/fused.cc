@@ -3,6 +3,7 @@
 #include "core/edit_workspace.h"
 #include "cuda/cluster/launch.h"
 #include "cuda/edits.h"
+#include "cuda/short/launch.h"
 #include "cuda/tiled/launch.h"
 
 namespace jax_sample::cuda {
@@ -26,11 +27,13 @@ Status run_fused(Problem problem, const Workspaces& workspaces, LaunchOverrides 
   JAX_SAMPLE_TRY(check_override("block_threads", overrides.block_threads, 128));
   JAX_SAMPLE_TRY(check_override("cluster_blocks", overrides.cluster_blocks, 1));
   JAX_SAMPLE_TRY(check_override("block_tiles", overrides.block_tiles, 1));
+  JAX_SAMPLE_TRY(check_override("row_lanes", overrides.row_lanes, 1));
   if (problem.batch.rows == 0) return {};
   JAX_SAMPLE_TRY(attach_edit_workspace(problem, workspaces.edits));
   if (has_edits(problem)) JAX_SAMPLE_TRY(launch_make_edits(problem, launcher));
   const Route route = choose_route(problem, workspaces, overrides);
   if (route == Route::kCluster) return launch_clusters(problem, overrides, launcher);
+  if (route == Route::kShort) return launch_short_rows(problem, overrides, launcher);
 
   const Workspaces needed = tiled_workspaces(problem);
   Workspaces used = workspaces;

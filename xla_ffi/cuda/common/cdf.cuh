@@ -30,7 +30,15 @@ JAX_SAMPLE_INLINE bool passes_here(Weight target, Weight mine, RunningSum<Weight
 struct CdfBin {
   Weight weight, target;  // the bin's weight, and what is left of the target within it
   uint32_t number;
+
+  // A tile's float32 sum is not quite the sum of its tokens' weights. Carrying the target over as a
+  // share spreads the difference over all of them, where clamping would give it all to the last.
+  JAX_SAMPLE_INLINE double share() const { return double(target) / double(weight); }
 };
+
+JAX_SAMPLE_INLINE Weight target_at(double share, Weight total) {
+  return min(Weight(share * double(total)), total - 1);
+}
 
 template <class Source, class Weights>
 JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, const Weights& cdf,
@@ -41,15 +49,13 @@ JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, co
   const uint32_t first = tile * kTileTokens + block.lane() * count;
   float logits[kMostTokens];
   row.read(first, (1u << min(count, max<uint32_t>(row.size, first) - first)) - 1, logits);
-  // A tile's float32 sum is not quite the sum of its tokens' weights. Carrying the target over as a
-  // share spreads the difference over all of them, where clamping would give it all to the last.
-  const double share = double(bin.target) / double(bin.weight);
+  const double share = bin.share();
   Weight weights[kMostTokens], mine = 0;
 #pragma unroll
   for (int at = 0; at < kMostTokens; ++at) mine += weights[at] = cdf.weight(logits[at], first + at);
 
   const RunningSum<Weight> running = block.running_sum(mine);
-  const Weight target = min(Weight(share * double(running.total)), running.total - 1);
+  const Weight target = target_at(share, running.total);
   uint32_t token = first;
   Weight through = running.through_mine - mine;
 #pragma unroll

@@ -40,22 +40,36 @@ JAX_SAMPLE_INLINE float add_in_fixed_order(const float (&sums)[2]) {
   return add(warp_butterfly(sums[0], add), warp_butterfly(sums[1], add));
 }
 
+// Weighs tokens against their tile's maximum. The explicit roundings keep the compiler from fusing
+// operations differently in each kernel.
+class TileScale {
+ public:
+  JAX_SAMPLE_INLINE TileScale(float maximum, float temperature) : scale_(maximum, temperature, 1) {
+    offset_ = -__fmul_rn(maximum, scale_.shrink);
+  }
+
+  template <bool kSurprisal>
+  JAX_SAMPLE_INLINE void add(float logit, float& total, float& surprisal) const {
+    // This is Scale::log2_weight. The minimum turns inf - inf, which is a maximum too, into 0.
+    const float exponent = fminf(__fmul_rn(fmaf(logit, scale_.shrink, offset_), scale_.rate), 0);
+    const float weight = fast_exp2(exponent);
+    total = __fadd_rn(total, weight);
+    if (kSurprisal) surprisal = fmaf(weight, -fmaxf(exponent, -FLT_MAX), surprisal);
+  }
+
+ private:
+  const Scale<float> scale_;
+  float offset_;
+};
+
 // `Tile` is a lane's 32 tokens of a tile, like WarpTile: it has kConsecutive, value(i) and marks.
-// The explicit roundings keep the compiler from fusing operations differently in each kernel.
 template <bool kSurprisal, class Tile>
 JAX_SAMPLE_INLINE void sum_weights(const Tile& tile, float temperature, SoftmaxPartial& partial) {
-  const Scale<float> scale(partial.maximum, temperature, 1);
-  const float offset = -__fmul_rn(scale.maximum, scale.shrink);
+  const TileScale scale(partial.maximum, temperature);
   float totals[2] = {}, surprisals[2] = {};
 #pragma unroll
   for (int at = 0; at < 32; ++at) {
-    // This is Scale::log2_weight. The minimum turns inf - inf, which is a maximum too, into 0.
-    const float exponent =
-        fminf(__fmul_rn(fmaf(tile.value(at), scale.shrink, offset), scale.rate), 0);
-    const float weight = fast_exp2(exponent);
-    const int half = at / 4 % 2;
-    totals[half] = __fadd_rn(totals[half], weight);
-    if (kSurprisal) surprisals[half] = fmaf(weight, -fmaxf(exponent, -FLT_MAX), surprisals[half]);
+    scale.add<kSurprisal>(tile.value(at), totals[at / 4 % 2], surprisals[at / 4 % 2]);
   }
   partial.total = add_in_fixed_order<Tile::kConsecutive>(totals);
   if (kSurprisal) partial.surprisal = add_in_fixed_order<Tile::kConsecutive>(surprisals);
