@@ -78,6 +78,42 @@ def test_a_wrong_call_is_an_error_and_the_next_one_works(native, wrong, message)
     assert_same(call(native), LOGITS.argmax(-1))
 
 
+BIAS = {"bias_tokens": np.int32([[1, 2]]), "bias_values": np.float32([[1, 2]])}
+DRAFT = {"logits": LOGITS[None], "key": OPERANDS["key"], "draft_tokens": np.int32([[1, 2]])}
+
+
+@pytest.mark.parametrize(
+    ("operands", "results", "message"),
+    [
+        (BIAS | {"bias_values": np.float32([[1]])}, {}, "bias_tokens"),
+        (BIAS | {"bias_values": None}, {}, "bias_tokens"),
+        (BIAS, {}, "workspace"),
+        (BIAS, {"edit_workspace": shaped(3, 8, dtype=jnp.uint8)}, "24 bytes"),
+    ],
+)
+def test_wrong_edits_are_an_error(operands, results, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        call("fused", operands, results)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"draft_tokens": np.int32([[1]])}, "one longer"),
+        ({"logits": LOGITS[None, :2]}, "logits has shape"),
+        ({"draft_logits": LOGITS[None]}, "logits has shape"),
+        ({"draft_logits": normal(1, 2, 101)}, "draft"),
+        ({}, "workspace"),
+    ],
+)
+def test_a_wrong_verification_is_an_error(changes, message):
+    operands = DRAFT | changes
+    names = {"operands": " ".join(operands), "results": "num_accepted verified_tokens"}
+    target = jax.ffi.ffi_call(modules.TARGETS_V2["fused"], [shaped(1), shaped(1, 3)])
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.device_get(jax.jit(lambda *arrays: target(*arrays, **names))(*operands.values()))
+
+
 def test_python_and_the_handlers_have_one_table_of_buffers():
     def type_name(dtype):
         return "logits" if dtype is None else np.dtype(dtype).name
