@@ -1,5 +1,7 @@
 """The ranking of tokens, by logit and then by lower index, in plain JAX."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -15,6 +17,13 @@ def ordered_keys(logits: jax.Array) -> jax.Array:
     bits = jax.lax.bitcast_convert_type(jnp.where(logits == 0, 0, logits), f"uint{width}")
     sign = jnp.array(1 << width - 1, bits.dtype)
     return jnp.where(bits >= sign, ~bits, bits | sign)
+
+
+def logit_of_key(keys: jax.Array, dtype: Any) -> jax.Array:
+    """The inverse. A key below that of -inf gives -inf, and one above that of +inf gives NaN."""
+    keys = jnp.maximum(keys, ordered_keys(jnp.array(-jnp.inf, dtype)))
+    sign = jnp.array(1 << 8 * keys.dtype.itemsize - 1, keys.dtype)
+    return jax.lax.bitcast_convert_type(jnp.where(keys >= sign, keys ^ sign, ~keys), dtype)
 
 
 def in_rank_order(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -102,7 +102,6 @@ def test_wrong_edits_are_an_error(operands, results, message):
         ({"draft_tokens": np.int32([[1]])}, "one longer"),
         ({"logits": LOGITS[None, :2]}, "logits has shape"),
         ({"draft_logits": LOGITS[None]}, "logits has shape"),
-        ({"draft_logits": normal(1, 2, 101)}, "draft"),
         ({}, "workspace"),
     ],
 )

@@ -10,72 +10,87 @@ from ... import _cdf, _ranks, _rows
 from ..._arguments.table import TINY
 from ..._request import Arrays, Request
 from ..destination import Destination
-from .tokens import BatchShardedTokens, Tokens, row_sum
+from .search import row_sum
+from .tokens import FirstTokens, Row, first_highest
+
+Tokens = Row | FirstTokens
 
 
 def solve(operands: Arrays, request: Request, destination: Destination) -> Arrays:
     settings, logits = _rows.Settings.of(operands), _rows.final_logits(operands, request)
-    row_type = BatchShardedTokens if destination.partitioned_devices > 1 else Tokens
-    row, vocab = row_type(logits, _rows.token_indices(logits)), logits.shape[-1]
+    stored_dtype = operands["logits"].dtype if request.soft_cap is None else logits.dtype
+    row = Row(logits, stored_dtype, may_be_sharded=destination.partitioned_devices > 1)
+    vocab = logits.shape[-1]
     # Where top-k is known to be small, all that follows needs only the row's first tokens.
-    candidates = row.first(min(request.top_k_bound, vocab)) if request.top_k_bound else row
-    row_max, first = logits.max(-1, keepdims=True), row.best(logits)
+    candidates: Tokens = row.first(min(request.top_k_bound, vocab)) if request.top_k_bound else row
+    row_max = candidates.logits.max(-1, keepdims=True)
 
-    kept = candidates.index == first
+    kept = candidates.index == candidates.index_at(first_highest(candidates.logits))
     if not request.all_greedy:
-        kept |= ~settings.greedy & _filter(row, candidates, row_max, operands, request)
+        filtered = _filter(row, candidates, row_max, operands, request)
+        kept = jnp.where(settings.greedy, kept, filtered)
 
     found = {"row_max": row_max, "num_kept": row_sum(kept.astype(jnp.int32))}
     if "key" in operands:
         z = _rows.kept_z(candidates.logits, kept, row_max, settings.draw_temperature)
-        found["token"] = _draw(Tokens(z, candidates.index), vocab, operands, request)
+        found["token"] = _draw(candidates, z, vocab, operands, request)
     else:
         found |= _cut(row, candidates, kept, operands, request)
         found["token"] = found["cut_index"]
     if not found.keys() >= set(request.results):
         found |= _report(row, candidates, kept, found, operands, request)
 
-    # A maximum that XLA takes across devices need not keep a NaN.
-    has_nan = jnp.isnan(logits).any(-1, keepdims=True)
+    # XLA's maximum need not keep a NaN, on a CPU or across devices. A sum of magnitudes does.
+    has_nan = jnp.isnan(row_sum(jnp.abs(logits)))
     is_empty = ~has_nan & (row_max == -jnp.inf)
     return _rows.as_results(found, settings.valid & ~has_nan & ~is_empty, is_empty, request)
 
 
 def _filter(
-    row: Tokens, candidates: Tokens, row_max: jax.Array, operands: Arrays, request: Request
+    row: Row, candidates: Tokens, row_max: jax.Array, operands: Arrays, request: Request
 ) -> jax.Array:
-    """Which candidates are kept. With `random_val`, the last of them is InfiniCore's token."""
+    """Which candidates are kept. With `random_val`, the last of them is InfiniCore's token.
+
+    Each filter keeps a prefix of the ranking, so together they keep the shortest.
+    """
     settings = _rows.Settings.of(operands)
     temperature = settings.filter_temperature(request)
+
+    def weigh(logits: jax.Array) -> jax.Array:
+        return jnp.exp(_rows.scaled(logits, row_max, temperature))
+
     z = _rows.scaled(candidates.logits, row_max, temperature)
-    kept, weights = z > -jnp.inf, jnp.exp(z)
+    kept = z > -jnp.inf
     if "top_k" in operands:
         count = jnp.where(settings.top_k > 0, settings.top_k, row.logits.shape[-1])
-        kept = candidates.prefix(kept, kept.astype(jnp.int32), count)
+        kept &= candidates.prefix(lambda logits: jnp.ones_like(logits, jnp.int32), count)
+    total = row_sum(jnp.where(kept, jnp.exp(z), 0))
     if "random_val" in operands:
-        whole = row_sum(jnp.exp(_rows.scaled(row.logits, row_max, temperature)))
-        limit = jnp.minimum(settings.top_p * whole, row_sum(jnp.where(kept, weights, 0)))
-        return candidates.prefix(kept, weights, settings.random_val * limit)
+        limit = jnp.minimum(settings.top_p * row_sum(weigh(row.logits)), total)
+        return kept & candidates.prefix(weigh, jnp.maximum(settings.random_val * limit, TINY))
     if "top_p" in operands:
-        threshold = settings.top_p * row_sum(jnp.where(kept, weights, 0))
-        kept = jnp.where(settings.top_p >= 1, kept, candidates.prefix(kept, weights, threshold))
+        kept &= (settings.top_p >= 1) | candidates.prefix(weigh, settings.top_p * total)
     if "min_p" in operands:
         kept &= (settings.min_p < TINY) | (z >= jnp.log(settings.min_p))
     return kept
 
 
-def _draw(z: Tokens, vocab: int, operands: Arrays, request: Request) -> jax.Array:
+def _draw(
+    candidates: Tokens, z: jax.Array, vocab: int, operands: Arrays, request: Request
+) -> jax.Array:
     key, place = operands["key"], request.noise_place(operands)
     if request.noise.mode != "cdf":
-        return z.best(z.logits + request.noise.gumbel(key, place, z.index, vocab))
-    if request.top_k_bound:
-        z = z.in_order_of_index()
-    position = _cdf.search_once(jnp.exp(z.logits), request.noise.fraction(key, place))
-    return _rows.take(z.index, position)
+        noise = request.noise.gumbel(key, place, candidates.index, vocab)
+        return candidates.index_at(first_highest(z + noise))
+    u = request.noise.fraction(key, place)
+    if isinstance(candidates, Row):
+        return _cdf.search_once(jnp.exp(z), u)
+    index, z = jax.lax.sort(jnp.broadcast_arrays(candidates.index, z), num_keys=1)
+    return _rows.take(index, _cdf.search_once(jnp.exp(z), u))
 
 
 def _cut(
-    row: Tokens, candidates: Tokens, kept: jax.Array, operands: Arrays, request: Request
+    row: Row, candidates: Tokens, kept: jax.Array, operands: Arrays, request: Request
 ) -> Arrays:
     cut_logit = jnp.where(kept, candidates.logits, jnp.inf).min(-1, keepdims=True)
     is_last = kept & (candidates.logits == cut_logit)
@@ -91,7 +106,7 @@ def _cut(
 
 
 def _report(
-    row: Tokens,
+    row: Row,
     candidates: Tokens,
     kept: jax.Array,
     found: Arrays,

@@ -1,4 +1,4 @@
-"""Some of a row's tokens, and the few things that the rule asks of them as a whole."""
+"""A row's tokens, or the first of them, and the few things that the rule asks of them as a whole."""
 
 import dataclasses
 from typing import Any
@@ -6,65 +6,76 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._ranks import in_rank_order, ordered_keys
-from ..._rows import take
+from ..._ranks import in_rank_order
+from ..._rows import take, token_indices
+from . import search
+from .search import Weigh, row_sum
+
+# Smaller groups of tokens would not spare `lax.top_k` enough to pay for finding their maxima.
+_LEAST_GROUP = 8
 
 
-def row_sum(values: jax.Array) -> jax.Array:
-    return values.sum(-1, keepdims=True, dtype=values.dtype)
+def first_highest(scores: jax.Array) -> jax.Array:
+    return jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens:
-    """Tokens along the last axis. Those that tie are in order of index."""
+class FirstTokens:
+    """The first tokens of a row, in rank order."""
 
     logits: jax.Array
     index: jax.Array
 
-    def best(self, scores: jax.Array) -> jax.Array:
-        """The index of the first token with a NaN, or else with the highest score."""
-        return take(self.index, jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)[..., None])
+    def index_at(self, positions: jax.Array) -> jax.Array:
+        return take(self.index, positions)
 
-    def first(self, count: int) -> "Tokens":
-        """The first `count` in rank order."""
-        logits, positions = jax.lax.top_k(jnp.where(self.logits == 0, 0, self.logits), count)
-        return Tokens(logits, take(self.index, positions))
-
-    def in_order_of_index(self) -> "Tokens":
-        index, logits = jax.lax.sort(jnp.broadcast_arrays(self.index, self.logits), num_keys=1)
-        return Tokens(logits, index)
-
-    def prefix(self, kept: jax.Array, weights: jax.Array, threshold: jax.Array) -> jax.Array:
-        """Of the `kept` tokens, those before which less than `threshold` of `weights` is ranked."""
-        keys, weights = jnp.where(kept, ordered_keys(self.logits), 0), jnp.where(kept, weights, 0)
-        last = jnp.maximum(_search(keys, weights, threshold), 1)
-        above = row_sum(jnp.where(keys > last, weights, 0))
-        earlier_ties = jnp.cumsum(keys == last, -1, dtype=jnp.int32) - 1
-        ties_kept = above + earlier_ties.astype(weights.dtype) * weights < threshold
-        return (keys > last) | ((keys == last) & ties_kept)
+    def prefix(self, weigh: Weigh, threshold: jax.Array) -> jax.Array:
+        weights = weigh(self.logits)
+        before = jnp.cumsum(weights, -1, dtype=weights.dtype) - weights
+        # Rounded sums need not ascend, so counting them is what makes this a prefix.
+        return token_indices(weights) < row_sum((before < threshold).astype(jnp.int32))
 
 
-class BatchShardedTokens(Tokens):
-    """For a batch that XLA may split among devices, which it would gather for `lax.top_k`."""
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """All the tokens, in order of index."""
 
-    def first(self, count: int) -> Tokens:
-        everything = jnp.ones_like(self.logits, bool)
-        kept = self.prefix(everything, everything.astype(jnp.int32), jnp.int32(count))
-        numbers = jax.lax.broadcast_to_rank(jnp.arange(1, count + 1, dtype=jnp.int32), kept.ndim)
-        search = jnp.vectorize(jnp.searchsorted, signature="(v),(n)->(n)")
-        positions = search(jnp.cumsum(kept, -1, dtype=jnp.int32), numbers)
-        return Tokens(*in_rank_order(take(self.logits, positions), take(self.index, positions)))
+    logits: jax.Array
+    stored_dtype: Any  # The narrowest type that holds them, whose bits a search goes through.
+    may_be_sharded: bool
 
+    @property
+    def index(self) -> jax.Array:
+        return token_indices(self.logits)
 
-def _search(keys: jax.Array, weights: jax.Array, threshold: jax.Array) -> jax.Array:
-    """The greatest key that, with those above, weighs at least `threshold`. 0 if none does."""
+    def index_at(self, positions: jax.Array) -> jax.Array:
+        return positions
 
-    def try_bit(_: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        found, bit = state
-        reaches = row_sum(jnp.where(keys >= found | bit, weights, 0)) >= threshold
-        return jnp.where(reaches, found | bit, found), bit >> 1
+    def prefix(self, weigh: Weigh, threshold: jax.Array) -> jax.Array:
+        """Whether less than `threshold` of weight is ranked before each token."""
+        return search.prefix(self.logits, self.stored_dtype, weigh, threshold)
 
-    width = 8 * keys.dtype.itemsize
-    found = jnp.zeros_like(keys[..., :1] + (weights[..., :1] >= threshold).astype(keys.dtype))
-    top_bit = jnp.array(1 << width - 1, keys.dtype)
-    return jax.lax.fori_loop(0, width, try_bit, (found, top_bit))[0]
+    def first(self, count: int) -> FirstTokens:
+        """The first `count` tokens all lie in the `count` groups with the highest maxima.
+
+        Any other group has that many maxima ranked before it. The size of a group balances the
+        number of maxima against the number of tokens in the groups that are chosen.
+        """
+        size = 1 << (self.logits.shape[-1] // count).bit_length() // 2
+        if size < _LEAST_GROUP:
+            return FirstTokens(*self._highest(self.logits, count))
+        groups = search.in_groups(self.logits.astype(self.stored_dtype), size)
+        maxima = groups.astype(self.logits.dtype).max(-1)
+        # In order of index, so that of two tokens that tie the earlier still comes first.
+        chosen = jnp.sort(self._highest(maxima, count)[1], stable=False)
+        members = jnp.take_along_axis(groups, chosen[..., None], -2, mode="clip")
+        logits, positions = self._highest(jax.lax.collapse(members, -2).astype(maxima.dtype), count)
+        return FirstTokens(logits, take(chosen, positions // size) * size + positions % size)
+
+    def _highest(self, values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        if not self.may_be_sharded:
+            highest, positions = jax.lax.top_k(jnp.where(values == 0, 0, values), count)
+            return highest, positions
+        # XLA would gather a sharded batch for `lax.top_k`, and does not for a sort.
+        ranked, positions = in_rank_order(values, token_indices(values))
+        return ranked[..., :count], positions[..., :count]
