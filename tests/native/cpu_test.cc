@@ -2,6 +2,8 @@
 // instruction set and every spread over threads must give the same bits, on any machine.
 #include <thread>
 
+#include "cpu/repeated_rows.h"
+#include "cpu/short_rows.h"
 #include "cpu_runner.h"
 #include "step_cases.h"
 
@@ -44,6 +46,56 @@ static void test_steps(Checks& checks) {
   }
 }
 
+// A route that takes only some calls gives what the general one gives, row by row.
+static void expect_as_row_by_row(Checks& checks, Case<HostMemory>& job, bool accepted,
+                                 const char* route) {
+  const Problem& p = job.problem;
+  checks.expect(accepted, "the route accepts the call", p, route);
+  job.take_results();
+  for (uint32_t row = 0; row < p.batch.rows; ++row)
+    cpu::solve_row(p, row, *cpu::instruction_sets().front().loops);
+  const Results wanted = job.take_results();
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+    cpu::solve(p, *set.loops, {7, [](auto task) { task(); }});
+    checks.expect_same(job.take_results(), wanted, route, p);
+  }
+}
+
+static void test_short_rows(Checks& checks, LogitType type, Task task, Model model, uint32_t seed) {
+  if (task == Task::kRandomSample) return;
+  for (const int32_t vocab : {1, 2, 7, 16, 33, 64}) {
+    Case<HostMemory> job(type, task, 2000 + vocab, vocab, ++seed, model);
+    Problem& p = job.problem;
+    p.top_k = {}, p.top_p = {}, p.scored_ranks = {};
+    if (task != Task::kSample) p.min_p = {};
+    if (task != Task::kCdfOrScore) p.noise = {NoiseMode::kLow, 23u + vocab % 2};
+    if (task == Task::kCdfOrScore && vocab > 16) p.key = {}, p.token = {}, p.logprob = {};
+    if (task == Task::kLogprobs || vocab > 16) p.top_tokens = {}, p.top_logprobs = {};
+    expect_as_row_by_row(checks, job, cpu::short_rows_accept(p), "short rows");
+    // Now every row has a multiple of 2^32 among its counters.
+    std::vector<uint32_t> places;
+    for (uint64_t row = 0; row < p.batch.rows; ++row)
+      places.insert(places.end(), {uint32_t((row % vocab << 32) / vocab), 0});
+    p.noise_place = job.operand(places);
+    expect_as_row_by_row(checks, job, cpu::short_rows_accept(p), "short rows, far into the noise");
+  }
+}
+
+static void test_repeated_rows(Checks& checks, LogitType type, Model model, uint32_t seed) {
+  for (const int32_t vocab : {3, 100, 4099}) {
+    for (const uint32_t rows : {2, 44}) {
+      Case<HostMemory> job(type, Task::kSample, 9 * rows, vocab, ++seed, model);
+      Problem& p = job.problem;
+      // The repeats are along the last axis or along the first.
+      p.batch = {9 * rows, 3, {seed % 3 ? 9 : rows, seed % 3 ? rows : 9}}, p.noise_axes = 3;
+      for_each_operand(p, [&](const char*, auto& operand, int32_t) {
+        if (operand.axes) operand.axes = seed % 3 ? 2 : 1;
+      });
+      expect_as_row_by_row(checks, job, cpu::repeated_rows_accept(p), "repeated rows");
+    }
+  }
+}
+
 // With --exhaustive, the soft cap is checked on every float32, which takes a minute.
 int main(int argc, char** argv) {
   Checks checks;
@@ -79,6 +131,12 @@ int main(int argc, char** argv) {
   for_each_further_kernel(test);
   printf("digest with cdf draws, scores and caps %016llx\n",
          static_cast<unsigned long long>(digest));
+  const auto test_routes = [&](LogitType type, Task task, Model model = {}) {
+    test_short_rows(checks, type, task, model, seed += 10);
+    if (task == Task::kSample) test_repeated_rows(checks, type, model, seed += 10);
+  };
+  for_each_kernel(test_routes);
+  for_each_further_kernel(test_routes);
   test_steps(checks);
   test_soft_cap(checks, argc > 1 && std::string_view(argv[1]) == "--exhaustive" ? 1 : 257);
   return checks.finish();

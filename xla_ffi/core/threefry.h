@@ -13,8 +13,8 @@ JAX_SAMPLE_INLINE void threefry_rounds(Words& a, Words& b) {
 // On a GPU the rotations fill the integer pipe, and the compiler would put this addition there too.
 // Multiplying by a 1 that the compiler cannot see moves it to the idle multiply-add pipe. That 1 is
 // gridDim.z: every kernel starts through cuda/launcher.h, whose grids have only two dimensions.
-template <class Words>
-JAX_SAMPLE_INLINE Words plus_key(Words word, uint32_t key) {
+template <class Words, class Key>
+JAX_SAMPLE_INLINE Words plus_key(Words word, Key key) {
 #ifdef __CUDACC__
   return word * gridDim.z + key;
 #else
@@ -28,9 +28,9 @@ struct ThreefryWords {
 };
 
 // These take scalars or vectors.
-template <class Words>
-JAX_SAMPLE_INLINE ThreefryWords<Words> threefry(uint32_t key0, uint32_t key1, Words hi, Words lo) {
-  const uint32_t key2 = key0 ^ key1 ^ 0x1bd11bda;
+template <class Key, class Words>
+JAX_SAMPLE_INLINE ThreefryWords<Words> threefry(Key key0, Key key1, Words hi, Words lo) {
+  const Key key2 = key0 ^ key1 ^ 0x1bd11bda;
   Words a = plus_key(hi, key0), b = lo + key1;
   threefry_rounds<13, 15, 26, 6>(a, b);
   a = plus_key(a, key1), b = plus_key(b, key2 + 1);
@@ -45,8 +45,8 @@ JAX_SAMPLE_INLINE ThreefryWords<Words> threefry(uint32_t key0, uint32_t key1, Wo
 }
 
 // Word `hi:lo` of jax.random.bits, which is the hash's two outputs combined.
-template <class Words>
-JAX_SAMPLE_INLINE Words threefry_bits(uint32_t key0, uint32_t key1, Words hi, Words lo) {
+template <class Key, class Words>
+JAX_SAMPLE_INLINE Words threefry_bits(Key key0, Key key1, Words hi, Words lo) {
   const ThreefryWords<Words> words = threefry(key0, key1, hi, lo);
   return words.first ^ words.second;
 }

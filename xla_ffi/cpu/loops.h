@@ -3,6 +3,7 @@
 
 #include "core/draw.h"
 #include "core/edits.h"
+#include "cpu/row_group.h"
 
 namespace jax_sample::cpu {
 
@@ -57,6 +58,11 @@ struct TypedLoops {
                              const Draw& draw, float score);
 };
 
-struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {};
+struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
+  // Each of these fills in the members of a RowGroup that name it.
+  void (*find_maxima)(RowGroup& group);
+  void (*sum_rows)(RowGroup& group, float unit, bool with_surprisal);
+  void (*draw_rows)(RowGroup& group, const Noise& noise);
+};
 
 }  // namespace jax_sample::cpu

@@ -7,6 +7,8 @@
 #include "core/make_edits.h"
 #include "core/rule.h"
 #include "cpu/passes.h"
+#include "cpu/repeated_rows.h"
+#include "cpu/short_rows.h"
 
 namespace jax_sample::cpu {
 namespace {
@@ -20,7 +22,8 @@ struct Progress {
 
 }  // namespace
 
-void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
+void solve_row(const Problem& problem, uint32_t number, const Loops& loops,
+               RowState<float>* state) {
   with_edited_source(problem, problem.edits_of(number).count, [&](auto source) {
     using Source = decltype(source);
     Passes<Source> passes(problem.logits_of<Source>(number), loops);
@@ -29,6 +32,9 @@ void solve_row(const Problem& problem, uint32_t number, const Loops& loops) {
       Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row,
                                                         problem.settings_of(number));
     });
+    if constexpr (std::is_same_v<typename Source::Value, float>) {
+      if (state) state->filter = row.state()->filter, state->kept = row.state()->kept;
+    }
   });
 }
 
@@ -71,6 +77,8 @@ void make_edits(const Problem& problem, const ThreadPool& pool) {
 
 void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
   make_edits(problem, pool);
+  if (short_rows_accept(problem)) return solve_short_rows(problem, loops, pool);
+  if (repeated_rows_accept(problem)) return solve_repeated_rows(problem, loops, pool);
   for_each_item(problem.batch.rows, problem.vocab.size, pool,
                 [&](uint32_t row) { solve_row(problem, row, loops); });
 }

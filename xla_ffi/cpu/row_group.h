@@ -1,0 +1,30 @@
+// Rows that are too short to fill a vector, side by side, so that each takes one lane of it.
+#pragma once
+
+#include "core/weights.h"
+
+namespace jax_sample::cpu {
+
+struct alignas(64) RowGroup {
+  static constexpr int32_t kRows = 32, kMostVocab = 64;
+
+  // The members of each row's Scale that depend on a temperature.
+  struct Scales {
+    float shrink[kRows], rate[kRows];
+  };
+
+  float logits[kMostVocab][kRows];
+  Scales softmax_scales, draw_scales;
+  uint32_t key0[kRows], key1[kRows], upper_counter[kRows], lower_counter[kRows];
+
+  // From find_maxima, which comes first. A maximum is NaN if any logit of its row is.
+  float maximum[kRows];
+  // From sum_rows.
+  Weight total[kRows], surprisal[kRows];
+  // From draw_rows: the token that "low" noise draws with no filter, or -1 if two are too close.
+  int32_t winner[kRows];
+
+  int32_t vocab;
+};
+
+}  // namespace jax_sample::cpu

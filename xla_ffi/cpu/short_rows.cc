@@ -1,0 +1,143 @@
+#include "cpu/short_rows.h"
+
+#include <algorithm>
+
+#include "core/rule.h"
+#include "cpu/one_thread.h"
+
+namespace jax_sample::cpu {
+namespace {
+
+// The Rule's view of one row of a group that the vector loops have been through.
+class GroupRow : public OneThread {
+ public:
+  using Value = float;
+  using SortKey = SortKeyOf<float>;
+  static constexpr bool kSelects = false;
+
+  GroupRow(const RowGroup& group, int32_t row) : group_(group), row_(row) {}
+
+  float at(int32_t token) const { return group_.logits[token][row_]; }
+  PlainRowState<float>& state() { return state_; }
+  float maximum() const { return group_.maximum[row_]; }
+  SortKey first() const { return best_under(Order<float>::kNothing); }
+
+  SoftmaxSums softmax_sums(const Scale<float>& scale, SoftmaxExtras extras) const {
+    SoftmaxSums sums = {group_.total[row_], group_.surprisal[row_]};
+    for (int32_t token = 0; extras.count && token < group_.vocab; ++token)
+      sums.count += key_of(token) >= scale.finite_cut();
+    return sums;
+  }
+
+  // The winner among all tokens is also the winner among the kept ones, if it is one of them.
+  JAX_SAMPLE_INLINE int32_t draw(SortKey cut, const Draw& draw) const {
+    const int32_t winner = group_.winner[row_];
+    if (winner >= 0 && key_of(winner) >= cut && is_moderate(draw.scale.temperature)) return winner;
+    Candidate best = Draw::worst();
+    for (int32_t token = 0; token < group_.vocab; ++token) {
+      if (key_of(token) >= cut) best = draw.consider(best, at(token), token);
+    }
+    return Order<float>::index(best);
+  }
+
+  int32_t invert_cdf(const Cdf& cdf, uint64_t u) const {
+    Weight running[RowGroup::kMostVocab], total = 0;
+    for (int32_t token = 0; token < group_.vocab; ++token)
+      running[token] = total += cdf.weight(at(token), token);
+    const Weight target = uint128_t(u) * total >> 64;
+    return std::count_if(running, running + group_.vocab,
+                         [&](Weight sum) { return sum <= target; });
+  }
+
+  template <class Emit>
+  void list_first(int32_t count, ListOrder, const Scale<float>&, Emit emit) const {
+    SortKey last = Order<float>::kNothing;
+    for (int32_t position = 0; position < count; ++position)
+      emit(position, last = best_under(last));
+  }
+
+ private:
+  SortKey key_of(int32_t token) const { return Order<float>::sort_key(at(token), token); }
+
+  SortKey best_under(SortKey limit) const {
+    SortKey best = 0;
+    for (int32_t token = 0; token < group_.vocab; ++token)
+      best = max(best, key_of(token) < limit ? key_of(token) : 0);
+    return best;
+  }
+
+  const RowGroup& group_;
+  const int32_t row_;
+  PlainRowState<float> state_;
+};
+
+void set_scale(RowGroup::Scales& scales, int32_t row, float temperature) {
+  const Scale<float> scale(0, temperature, 0);
+  scales.shrink[row] = scale.shrink, scales.rate[row] = scale.rate;
+}
+
+template <Task kTask>
+void solve_group(const Problem& p, uint32_t first, const Loops& loops) {
+  constexpr bool kGumbel = kTask != Task::kCdfOrScore, kSums = kTask != Task::kSample;
+  const int32_t count = std::min<uint32_t>(p.batch.rows - first, RowGroup::kRows);
+  // The last row also fills the lanes that are left over.
+  const auto number_of = [&](int32_t row) { return first + std::min(row, count - 1); };
+  RowGroup group;
+  group.vocab = p.vocab.size;
+  with_source(p, [&](auto source) {
+    for (int32_t row = 0; row < RowGroup::kRows; ++row) {
+      const auto logits = p.logits_of<decltype(source)>(number_of(row));
+      for (int32_t token = 0; token < logits.size; ++token)
+        group.logits[token][row] = logits.at(token);
+    }
+  });
+  Settings settings[RowGroup::kRows];
+  for (int32_t row = 0; row < RowGroup::kRows; ++row) {
+    const Settings& own = settings[row] = p.settings_of(number_of(row));
+    if (kSums) set_scale(group.softmax_scales, row, logprob_temperature(p, own));
+    if (kGumbel) {
+      set_scale(group.draw_scales, row, draw_temperature(own));
+      const Noise noise = p.noise_of(number_of(row), own);
+      group.key0[row] = noise.key0, group.key1[row] = noise.key1;
+      group.upper_counter[row] = noise.first_counter >> 32;
+      group.lower_counter[row] = uint32_t(noise.first_counter);
+    }
+  }
+
+  loops.find_maxima(group);
+  if (kSums) loops.sum_rows(group, p.vocab.weight_unit, bool(p.entropy));
+  if (kGumbel) loops.draw_rows(group, p.noise_of(first, settings[0]));
+  for (int32_t row = 0; row < count; ++row) {
+    GroupRow view(group, row);
+    Rule<kTask, GroupRow>::apply(p, first + row, view, settings[row]);
+  }
+}
+
+}  // namespace
+
+bool short_rows_accept(const Problem& p) {
+  const bool known =
+      p.task != Task::kRandomSample &&
+      has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.min_p,
+               p.scored_tokens, p.token, p.logprob, p.num_kept, p.row_max, p.log_total, p.entropy,
+               p.scored_logprobs, p.top_tokens, p.top_logprobs);
+  // The group's sums are over whole rows, and a Gumbel draw comes with no list.
+  const bool simple = p.task == Task::kCdfOrScore ? !p.min_p
+                                                  : p.noise.mode == NoiseMode::kLow && !p.top_n() &&
+                                                        (p.task == Task::kSample || !p.min_p);
+  // Lists and cdf draws go token by token, which pays only on the very shortest rows.
+  const bool scalar = p.task == Task::kCdfOrScore && (p.key || p.top_n());
+  return known && simple && p.vocab.size <= (scalar ? 16 : RowGroup::kMostVocab) &&
+         p.batch.rows >= RowGroup::kRows / 2;
+}
+
+void solve_short_rows(const Problem& p, const Loops& loops, const ThreadPool& pool) {
+  const auto solve = p.task == Task::kSample     ? solve_group<Task::kSample>
+                     : p.task == Task::kLogprobs ? solve_group<Task::kLogprobs>
+                                                 : solve_group<Task::kCdfOrScore>;
+  const int64_t groups = (int64_t(p.batch.rows) - 1) / RowGroup::kRows + 1;
+  for_each_item(groups, 2 * RowGroup::kRows * (p.vocab.size + 16), pool,
+                [&](uint32_t group) { solve(p, group * RowGroup::kRows, loops); });
+}
+
+}  // namespace jax_sample::cpu
