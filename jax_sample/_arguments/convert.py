@@ -70,7 +70,7 @@ def _cast(name: str, value: Any, keep_float64: bool) -> jax.Array:
     array, dtype = jnp.asarray(value), INPUTS[name].dtype
     if name == "bitmask":
         return _bitmask.pack(array) if array.dtype == bool else array.view(jnp.int32)
-    if name.endswith("logits") and array.dtype.itemsize == 2:
+    if name in HEADS and array.dtype.itemsize == 2:
         # If these were rounded from float32, XLA may skip the rounding for the readers that convert
         # them back. Those would then disagree with a cut that was found among the rounded ones.
         return jax.lax.optimization_barrier(array)

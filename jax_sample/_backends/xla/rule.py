@@ -23,7 +23,7 @@ def solve(operands: Arrays, request: Request, destination: Destination) -> Array
     vocab = logits.shape[-1]
     # Where top-k is known to be small, all that follows needs only the row's first tokens.
     candidates: Tokens = row.first(min(request.top_k_bound, vocab)) if request.top_k_bound else row
-    row_max = candidates.logits.max(-1, keepdims=True)
+    row_max = row.maximum()
 
     kept = candidates.index == candidates.index_at(first_highest(candidates.logits))
     if not request.all_greedy:
@@ -40,10 +40,8 @@ def solve(operands: Arrays, request: Request, destination: Destination) -> Array
     if not found.keys() >= set(request.results):
         found |= _report(row, candidates, kept, found, operands, request)
 
-    # XLA's maximum need not keep a NaN, on a CPU or across devices. A sum of magnitudes does.
-    has_nan = jnp.isnan(row_sum(jnp.abs(logits)))
-    is_empty = ~has_nan & (row_max == -jnp.inf)
-    return _rows.as_results(found, settings.valid & ~has_nan & ~is_empty, is_empty, request)
+    valid = settings.valid & (row_max > -jnp.inf)
+    return _rows.as_results(found, valid, row_max == -jnp.inf, request)
 
 
 def _filter(

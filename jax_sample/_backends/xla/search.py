@@ -32,7 +32,7 @@ def in_groups(row: jax.Array, size: int) -> jax.Array:
 
 
 def prefix(logits: jax.Array, dtype: Any, weigh: Weigh, threshold: jax.Array) -> jax.Array:
-    """The tokens before which less than `threshold` is ranked. `dtype` holds every logit exactly."""
+    """The tokens before which less than `threshold` is ranked. `dtype` holds every logit."""
     stored = logits.astype(dtype)
     last, above = _last_logit(stored, lambda x: weigh(x.astype(logits.dtype)), threshold)
 

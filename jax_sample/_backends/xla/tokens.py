@@ -1,4 +1,4 @@
-"""A row's tokens, or the first of them, and the few things that the rule asks of them as a whole."""
+"""A row's tokens, or the first of them, and what the rule asks of them as a whole."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._ranks import in_rank_order
+from ..._ranks import in_rank_order, logit_of_key, ordered_keys
 from ..._rows import take, token_indices
 from . import search
 from .search import Weigh, row_sum
@@ -50,6 +50,12 @@ class Row:
 
     def index_at(self, positions: jax.Array) -> jax.Array:
         return positions
+
+    def maximum(self) -> jax.Array:
+        """NaN if any logit is. XLA's maximum of floats need not keep a NaN, so this takes keys."""
+        keys = ordered_keys(self.logits)
+        keys = jnp.where(jnp.isnan(self.logits), ~jnp.zeros_like(keys), keys)
+        return logit_of_key(keys.max(-1, keepdims=True), self.logits.dtype)
 
     def prefix(self, weigh: Weigh, threshold: jax.Array) -> jax.Array:
         """Whether less than `threshold` of weight is ranked before each token."""
