@@ -157,11 +157,20 @@ void test_steps(Checks& checks, LogitType type, cuda::LaunchOverrides shape, boo
       test_edits(checks, runner, type, task, rows, vocab, seed % 5 ? 400 << seed % 3 : 0, seed);
       if (task != Task::kSample)
         test_lists_in_any_order(checks, runner, type, task, kStyles, vocab, ++seed);
-      // The two kinds of hardware round differently, which can move a draw where it is close.
       const Results got = run_verification(checks, runner, type, rows / 2, vocab, ++seed);
       const Results wanted = run_verification(checks, CpuRunner{}, type, rows / 2, vocab, seed);
-      checks.expect(got[1] == wanted[1] && share_that_differs(got[0], wanted[0]) <= 0.04,
-                    "a verification equals the CPU's", {}, "seed " + std::to_string(seed));
+      // The two kinds of hardware round differently. In a long, flat row that often moves a cdf
+      // draw to a neighbouring token.
+      std::string moved;
+      int far = 0;
+      for (size_t at = 0; at < got[0].size(); ++at) {
+        const int32_t distance = std::abs(int32_t(got[0][at] - wanted[0][at]));
+        if (distance) moved += " " + std::to_string(distance);
+        far += distance > vocab / 10000;
+      }
+      if (moved.size()) fprintf(stderr, "MOVED %u %d:%s\n", seed, vocab, moved.c_str());
+      checks.expect(got[1] == wanted[1] && far <= 1, "a verification equals the CPU's", {},
+                    "seed " + std::to_string(seed) + ", moved by" + moved);
     }
   }
 }

@@ -9,25 +9,40 @@
 
 namespace jax_sample {
 
+// Memory that is faster than the workspace, and belongs to the group. It starts on a 16-byte
+// boundary.
+struct FastMemory {
+  uint32_t* data = nullptr;
+  uint32_t words = 0;
+};
+
 template <class Group>
 class EditMaker {
  public:
-  // Makes record number `place` of the problem's workspace.
-  static JAX_SAMPLE_INLINE void run(const Problem& problem, uint32_t place, Group& group) {
-    EditMaker maker(problem, problem.batch.first_row_at(place, problem.edit_records.axes), group);
-    maker.make();
+  // Makes record number `place` of the problem's workspace. The steps scatter over the record, so
+  // they work in `fast` on the parts that fit there.
+  static JAX_SAMPLE_INLINE void run(const Problem& problem, uint32_t place, Group& group,
+                                    FastMemory fast = {}) {
+    const uint32_t row = problem.batch.first_row_at(place, problem.edit_records.axes);
+    EditMaker(problem, row, group, fast).make();
   }
 
  private:
   enum class List { kBias, kOutput, kPrompt };
 
-  JAX_SAMPLE_INLINE EditMaker(const Problem& p, uint32_t row, Group& group)
+  struct alignas(16) FourWords {
+    uint32_t words[4];
+  };
+
+  JAX_SAMPLE_INLINE EditMaker(const Problem& p, uint32_t row, Group& group, FastMemory fast)
       : p_(p),
         row_(row),
         group_(group),
         penalties_(p.penalties_of(row)),
+        fast_(fast),
         record_(p.edit_record_of(row)),
-        edits_{record_, 0, EditLayout(p.vocab.size)} {}
+        working_(EditLayout(p.vocab.size).list() <= fast.words ? fast.data : record_),
+        edits_{working_, 0, EditLayout(p.vocab.size)} {}
 
   JAX_SAMPLE_INLINE void make() {
     bool invalid = !are_valid(penalties_), any = false;
@@ -38,14 +53,23 @@ class EditMaker {
       for (uint32_t at = group_.lane(); at < edits_.layout.words; at += group_.lanes())
         bits()[at] = 0;
       group_.count(invalid) ? make_invalid() : make_list();
+      if (working_ != record_) copy_bits_and_ranks();
     }
     if (group_.lane() == 0) record_[0] = edits_.count;
+  }
+
+  JAX_SAMPLE_INLINE void copy_bits_and_ranks() {
+    const auto* from = reinterpret_cast<const FourWords*>(bits());
+    auto* to = reinterpret_cast<FourWords*>(record_ + EditLayout::kBits);
+    for (uint32_t at = group_.lane(); at < edits_.layout.words / 2; at += group_.lanes())
+      to[at] = from[at];
   }
 
   // One NaN makes the row invalid, and an edit counts whatever the bitmask says.
   JAX_SAMPLE_INLINE void make_invalid() {
     edits_.count = 1;
-    if (group_.lane() == 0) bits()[0] = 1, ranks()[0] = 0, list()[0] = {0, kNaN};
+    if (group_.lane() == 0) bits()[0] = 1, ranks()[0] = 0, list_in(record_)[0] = {0, kNaN};
+    group_.sync();
   }
 
   JAX_SAMPLE_INLINE void make_list() {
@@ -55,14 +79,17 @@ class EditMaker {
     });
     group_.sync();
     number_the_tokens();
-    for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) sums()[at] = {};
+    uint32_t* const place = edits_.layout.size(edits_.count) <= fast_.words ? fast_.data : record_;
+    Edit* const list = list_in(place);
+    auto* const sums = reinterpret_cast<EditSums*>(place + edits_.layout.sums(edits_.count));
+    for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) sums[at] = {};
     group_.sync();
 
     for_each_entry(p_.vocab.size, [&](List source, int32_t token, float bias) {
       if (!edits_.has(token)) return;
       const uint32_t position = edits_.position(token);
-      list()[position].token = token;
-      EditSums& own = sums()[position];
+      list[position].token = token;
+      EditSums& own = sums[position];
       if (source == List::kBias) group_.max_with(&own.largest_bias, bias_magnitude(bias));
       if (source == List::kOutput) group_.add(&own.uses, 2u);
       if (source == List::kPrompt) group_.or_with(&own.uses, 1u);
@@ -70,15 +97,16 @@ class EditMaker {
     group_.sync();
     for_each_bias(p_.vocab.size, [&](int32_t token, float bias) {
       if (!edits_.has(token) || !(fabsf(bias) < kInfinity)) return;
-      EditSums& own = sums()[edits_.position(token)];
+      EditSums& own = sums[edits_.position(token)];
       group_.add(&own.bias, uint64_t(int64_t(bias * bias_scale(own.largest_bias, 1))));
     });
     group_.sync();
 
     const AnyLogits<float> unedited = {p_, row_};
     for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) {
-      const EditSums own = sums()[at];
-      list()[at].value = penalised(biased(unedited.at(list()[at].token), own), own.uses);
+      const EditSums own = sums[at];
+      const int32_t token = list[at].token;
+      list_in(record_)[at] = {token, penalised(biased(unedited.at(token), own), own.uses)};
     }
   }
 
@@ -165,20 +193,19 @@ class EditMaker {
     return uses < 2 ? discouraged : discouraged - (p.frequency * float(uses / 2) + p.presence);
   }
 
-  JAX_SAMPLE_INLINE uint32_t* bits() const { return record_ + EditLayout::kBits; }
-  JAX_SAMPLE_INLINE uint32_t* ranks() const { return record_ + edits_.layout.ranks(); }
-  JAX_SAMPLE_INLINE Edit* list() const {
-    return reinterpret_cast<Edit*>(record_ + edits_.layout.list());
-  }
-  JAX_SAMPLE_INLINE EditSums* sums() const {
-    return reinterpret_cast<EditSums*>(record_ + edits_.layout.sums(p_.edit_records.capacity));
+  JAX_SAMPLE_INLINE uint32_t* bits() const { return working_ + EditLayout::kBits; }
+  JAX_SAMPLE_INLINE uint32_t* ranks() const { return working_ + edits_.layout.ranks(); }
+  JAX_SAMPLE_INLINE Edit* list_in(uint32_t* record) const {
+    return reinterpret_cast<Edit*>(record + edits_.layout.list());
   }
 
   const Problem& p_;
   const uint32_t row_;
   Group& group_;
   const Penalties penalties_;
+  const FastMemory fast_;
   uint32_t* const record_;
+  uint32_t* const working_;  // the record in which the bits and the ranks are made
   Edits edits_;
 };
 

@@ -145,10 +145,15 @@ class Residual : public Draw {
     return rest > 1e-6f * p ? rest : 0;
   }
 
-  // As Draw's. Nearly all tokens lose on the target's weight, and their draft logit is never read.
+  // Nearly all tokens lose on the target's weight, and their draft logit is never read.
+  JAX_SAMPLE_INLINE bool may_win(float score, float logit, uint32_t token) const {
+    return may_reach(score, logit, float(bit_cast<int32_t>(noise.tail(noise.uniform(token)))));
+  }
+
+  // As Draw's.
   JAX_SAMPLE_INLINE Candidate consider(Candidate best, float logit, int32_t token) const {
     const float u = noise.uniform(uint32_t(token));
-    if (!may_reach(score(best), logit, float(bit_cast<int32_t>(noise.tail(u))))) return best;
+    if (!may_win(score(best), logit, token)) return best;
     const float weight = rest(logit, token);
     if (!(weight > 0)) return best;
     return max(best, Order<float>::sort_key(accurate_log(weight) + noise.gumbel(token, u), token));

@@ -63,7 +63,10 @@ bool short_route_pays(const Problem& p) {
   const int64_t vocab = p.vocab.size, rows = p.batch.rows;
   // It takes a pass over the row for each token of a list.
   const bool long_list = p.top_n() * vocab > 1 << 16;
-  return !long_list && vocab < kLeastTiledVocab && (vocab <= 256 || rows >= vocab / 2);
+  if (long_list) return false;
+  // Selecting a cut takes it several passes, where a block sorts a short list once.
+  if ((p.top_k || p.top_p) && !p.all_greedy) return vocab <= 512 && rows >= 1024;
+  return vocab < kLeastTiledVocab && (vocab <= 256 || rows >= vocab / 2);
 }
 
 Route fastest_route(const Problem& p) {

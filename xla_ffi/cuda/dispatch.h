@@ -14,8 +14,8 @@ enum class Route {
   kShort,         // many short rows, with a warp or part of one for each; it needs no workspace
 };
 
-// The tiled softmax lists a row's first tokens one by one, which beyond this is slower than a
-// cluster.
+// The tiled softmax reads a tile again for each of a row's first tokens, which beyond this is
+// slower than a cluster.
 constexpr int32_t kMostTiledTopN = 20;
 
 // For tests and tuning; 0 leaves the choice to the route. One block a cluster, alone, gives the

@@ -20,10 +20,12 @@ struct AtomicBlock : Block {
 };
 
 __global__ void __launch_bounds__(kMaxBlockThreads, 1)
-    make_edits(const __grid_constant__ Problem problem) {
+    make_edits(const __grid_constant__ Problem problem, uint32_t shared_words) {
+  extern __shared__ uint4 shared[];
   __shared__ ReduceStorage storage;
   AtomicBlock block(storage);
-  EditMaker<AtomicBlock>::run(problem, blockIdx.x, block);
+  EditMaker<AtomicBlock>::run(problem, blockIdx.x, block,
+                              {reinterpret_cast<uint32_t*>(shared), shared_words});
 }
 
 }  // namespace
@@ -31,13 +33,18 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
 Status launch_make_edits(const Problem& problem, const Launcher& launcher) {
   Device device;
   JAX_SAMPLE_TRY(query_device(address_of(make_edits), device));
-  // The work is mostly waiting for memory. So all rows start at once if they can, and each gets as
-  // many threads as that leaves.
+  // Two blocks fit an SM, each with a kibibyte that CUDA keeps. The limit is always set to the same
+  // value, so concurrent calls cannot disturb each other.
+  const int most_bytes = device.shared_bytes / 2 - int(device.kernel.sharedSizeBytes) - 1024;
+  JAX_SAMPLE_TRY(
+      check(cudaFuncSetAttribute(address_of(make_edits),
+                                 cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes),
+            "configuring the kernel"));
+  const uint32_t words = std::min<uint64_t>(problem.edit_records.stride, most_bytes / 4);
   const uint32_t records = problem.batch.rows_in(problem.edit_records.axes);
-  uint32_t threads = kMaxBlockThreads;
-  while (threads > 256 && int64_t(records) * threads > device.sms * kMaxBlockThreads) threads /= 2;
-  return launcher.launch("listing the edits", address_of(make_edits), {records, 1, threads},
-                         problem);
+  const uint32_t threads = int64_t(records) > device.sms ? kMaxBlockThreads / 2 : kMaxBlockThreads;
+  return launcher.launch("listing the edits", address_of(make_edits),
+                         {records, 1, threads, 4 * words}, problem, words);
 }
 
 }  // namespace jax_sample::cuda

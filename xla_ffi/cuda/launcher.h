@@ -32,6 +32,8 @@ struct Launch {
 struct Launcher {
   cudaStream_t stream;
   bool only_load = false;  // load each kernel onto the device, and enqueue nothing
+  // Whether the work shares no result with the last kernel on the stream, and so may overlap it.
+  bool is_independent = false;
 
   // Enqueues `kernel`, whose parameters must have exactly the types of `arguments`.
   template <class... Arguments>

@@ -12,7 +12,7 @@ template <class Source, Task kTask>
 __global__ void __launch_bounds__(kDrawThreads)
     block_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
-  let_reduction_start();
+  let_next_kernel_start();
   Block block(storage, kDrawThreads);
   const uint32_t number = blockIdx.y;
   const Settings settings = problem.settings_of</*kFlat=*/true>(number);

@@ -21,7 +21,7 @@ class GumbelRow : public TiledRow<Source, kDrawThreads> {
         partials_(grid.row_of(grid.draws, number)) {
     const DrawParams params(problem, number, settings);
     noise_ = params.noise();
-    wait_for_partials();
+    wait_for_last_kernel();
     float least = -FLT_MAX, maximum = -kInfinity;
     if (params.filtered || params.greedy) {
       Base::for_each(partials_, [&](const DrawPartial& partial, uint32_t) {

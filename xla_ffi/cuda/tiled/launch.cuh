@@ -20,11 +20,15 @@ struct TiledLaunch {
     grid.tiles = tiles_in_row(problem.vocab.size);
   }
 
+  bool can_start_early(LaunchOverrides overrides) const {
+    return device.has_hopper_code && !overrides.before_hopper();
+  }
+
   Status run(const void* partials, const Launch& shape, LaunchOverrides overrides,
              const Launcher& launcher) const {
     JAX_SAMPLE_TRY(launcher.launch("launching the partials", partials, shape, grid, problem));
     Launch reduce = {problem.batch.rows, 1, reduction_threads};
-    reduce.early = device.has_hopper_code && !overrides.before_hopper();
+    reduce.early = can_start_early(overrides);
     return launcher.launch("launching the reduction", reduction, reduce, grid, problem);
   }
 

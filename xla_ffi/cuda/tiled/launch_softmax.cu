@@ -19,8 +19,9 @@ Status launch_tiled_softmax(const Problem& problem, const Workspaces& workspaces
     TiledLaunch launch(problem, workspaces, address_of(reduction), kSoftmaxRowThreads);
     JAX_SAMPLE_TRY(query_device(launch.reduction, launch.device));
     const uint32_t blocks = (launch.grid.rows * launch.grid.tiles - 1) / kSoftmaxWarps + 1;
-    return launch.run(address_of(softmax_partials<Source>), {blocks, 1, kSoftmaxWarps * kWarp},
-                      overrides, launcher);
+    Launch shape = {blocks, 1, kSoftmaxWarps * kWarp};
+    shape.early = launcher.is_independent && ranks.width <= 0 && launch.can_start_early(overrides);
+    return launch.run(address_of(softmax_partials<Source>), shape, overrides, launcher);
   });
 }
 

@@ -55,7 +55,7 @@ JAX_SAMPLE_INLINE void add_ranks(const Problem& problem, uint32_t number, const 
 template <class Source>
 __global__ void __launch_bounds__(kSoftmaxWarps* kWarp, 8)
     softmax_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
-  let_reduction_start();
+  let_next_kernel_start();
   // The shuffle tells the compiler that all lanes agree.
   const uint32_t at = blockIdx.x * kSoftmaxWarps + __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const uint32_t logit_row = at / grid.tiles, tile_number = at % grid.tiles;
@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(kSoftmaxWarps* kWarp, 8)
   }
   if (problem.scored_ranks)
     add_ranks(problem, number, row, tile, tile_number * kTileTokens, maximum);
+  if (at == 0) wait_for_last_kernel();
 }
 
 }  // namespace jax_sample::cuda

@@ -3,8 +3,8 @@
 
 #include "core/rule.h"
 #include "cuda/common/cdf.cuh"
-#include "cuda/dispatch.h"
 #include "cuda/tiled/early_launch.cuh"
+#include "cuda/tiled/first_tokens.cuh"
 #include "cuda/tiled/tiled_row.cuh"
 
 namespace jax_sample::cuda {
@@ -24,7 +24,7 @@ class SoftmaxRow : public TiledRow<Source, kSoftmaxRowThreads> {
       : Base(row, grid, logit_row, storage),
         partials_(grid.row_of(grid.cdfs ? grid.cdfs : grid.softmaxes, logit_row)),
         u_(u) {
-    wait_for_partials();
+    wait_for_last_kernel();
     float maximum = -kInfinity;
     Base::for_each(partials_, [&](const SoftmaxPartial& partial, uint32_t) {
       maximum = max_or_nan(maximum, partial.maximum);
@@ -46,39 +46,9 @@ class SoftmaxRow : public TiledRow<Source, kSoftmaxRowThreads> {
     });
   }
 
-  // Each round finds the tile that holds the next token, and reads only that one. Until a tile has
-  // been read, its maximum at its first index stands in for its best key. After that, the thread
-  // with the round's number remembers its best key that is left.
   template <class Emit>
   JAX_SAMPLE_INLINE void list_first(int32_t count, ListOrder, const Scale<float>&, Emit emit) {
-    using SortKey = SortKeyOf<float>;
-    static_assert(kMostTiledTopN <= kSoftmaxRowThreads);
-    SortKey last = Order<float>::kNothing, remembered = 0;
-    const auto raise = [](SortKey& best, SortKey key, SortKey limit) {
-      if (key < limit) best = max(best, key);
-    };
-#pragma unroll 1
-    for (int32_t position = 0; position < count; ++position) {
-      SortKey best = 0;
-      raise(best, remembered, last);
-      Base::for_each(partials_, [&](const SoftmaxPartial& partial, uint32_t tile) {
-        raise(best, Order<float>::sort_key(partial.maximum, tile * kTileTokens), last);
-      });
-      const uint32_t token = Order<float>::index(block_.template reduce<Max>(best));
-      const BlockTile<Source, kSoftmaxRowThreads> tile(row_, token - token % kTileTokens);
-      const auto best_before = [&](SortKey limit) {
-        SortKey best = 0;
-#pragma unroll
-        for (int at = 0; at < tile.kTokens; ++at) {
-          if (row_.has(tile.token(at)))
-            raise(best, Order<float>::sort_key(tile.logits[at], tile.token(at)), limit);
-        }
-        return block_.template reduce<Max>(best);
-      };
-      last = best_before(last);
-      const SortKey next = best_before(last);
-      if (threadIdx.x == position) remembered = next, emit(position, last);
-    }
+    list_from_tiles<kSoftmaxRowThreads>(row_, partials_, Base::tiles_, count, emit);
   }
 
  private:
@@ -90,6 +60,7 @@ template <class Source, bool kTokenOnly>
 __global__ void __launch_bounds__(kSoftmaxRowThreads, 8)
     reduce_softmaxes(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
+  let_next_kernel_start();
   const uint32_t number = blockIdx.x;
   Settings settings;
   Source logits;

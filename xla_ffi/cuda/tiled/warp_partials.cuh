@@ -170,7 +170,7 @@ template <class Source, Task kTask>
 __global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kBlocksPerSm<Source, kTask>)
     warp_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ BlockState shared;
-  let_reduction_start();
+  let_next_kernel_start();
   // The shuffle tells the compiler that all lanes agree.
   const uint32_t number = blockIdx.y, warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const Source row = problem.logits_of<Source, /*kFlat=*/true>(number);

@@ -6,60 +6,83 @@
 #include "cuda/common/cdf.cuh"
 #include "cuda/common/tile.cuh"
 #include "cuda/tiled/early_launch.cuh"
+#include "cuda/tiled/tile_queue.cuh"
 
 namespace jax_sample::cuda {
 
 constexpr uint32_t kSequenceThreads = 512, kResidualWarps = 4;
 
-// A bit for each of a lane's tokens of the tile that the cut keeps, and for a few more.
+// Queues the tile's tokens that `cut` keeps, and a few more, and returns their number. For a Gumbel
+// draw it then drops those whose noise cannot take them to `score`, which are nearly all.
 template <class Stored>
-JAX_SAMPLE_INLINE uint32_t mark_tile(const Residual& residual, const Problem& p, uint32_t tile,
-                                     SortKeyOf<float> cut) {
-  using Tile = WarpTile<LogitSource<Stored>>;
-  const Tile loaded = Tile::by_index(p.logits_of<LogitSource<Stored>>(residual.target.row()), tile);
-  uint32_t marks =
-      loaded.marks(OptionalSoftCap{p.soft_cap}.stored_threshold(Order<float>::value(cut)));
+JAX_SAMPLE_INLINE uint32_t queue_tile(const Verification& v, const Residual& residual,
+                                      uint32_t tile, SortKeyOf<float> cut, float score,
+                                      TileQueue& queue) {
+  using Source = LogitSource<Stored, OptionalSoftCap>;
+  using Tile = WarpTile<Source>;
+  const Source row = v.target.logits_of<Source>(residual.target.row());
   const Edits& edits = residual.target.edits();
-  return edits.count ? marks | Tile::marks_in(edits.bits(), tile * kTileTokens) : marks;
-}
+  const uint32_t start = tile * kTileTokens;
+  uint32_t marks =
+      Tile::by_index(row, tile).marks(row.transform.stored_threshold(Order<float>::value(cut)));
+  if (edits.count) marks |= Tile::marks_in(edits.bits(), start);
+  const uint32_t count = queue.fill<Tile>(marks, /*may_take_all=*/false);
+  if (v.tile_weights) return count;
 
-// A warp calls visit(logit, token) for the tile's tokens that `cut` keeps.
-template <class Visit>
-JAX_SAMPLE_INLINE void for_each_in_tile(const Residual& residual, const Problem& p, uint32_t tile,
-                                        SortKeyOf<float> cut, Visit visit) {
-  using Wide = WarpTile<LogitSource<float>>;
-  using Narrow = WarpTile<LogitSource<BFloat16>>;  // float16 is dealt to the lanes alike
-  const bool wide = p.type == LogitType::kFloat32;
-  uint32_t marks = wide                            ? mark_tile<float>(residual, p, tile, cut)
-                   : p.type == LogitType::kFloat16 ? mark_tile<Float16>(residual, p, tile, cut)
-                                                   : mark_tile<BFloat16>(residual, p, tile, cut);
+  constexpr int kRun = 2;  // Hashes that run side by side hide each other's latency.
+  uint32_t passed = 0;
 #pragma unroll 1
-  for (; marks; marks &= marks - 1) {
-    const int32_t token =
-        tile * kTileTokens + (wide ? Wide::place_of_first(marks) : Narrow::place_of_first(marks));
-    const float logit = residual.target.kept_logit(token);
-    if (Order<float>::sort_key(logit, token) >= cut) visit(logit, token);
+  for (uint32_t first = warp_lane(); first - warp_lane() < count; first += kRun * kWarp) {
+    uint32_t places[kRun];
+    bool passes[kRun];
+#pragma unroll
+    for (int at = 0; at < kRun; ++at) {
+      places[at] = queue.places[min(first + at * kWarp, count - 1)];
+      const uint32_t token = start + places[at];
+      const bool may_win = residual.may_win(score, row.load(row.data + token), token);
+      // An edit may have raised the stored logit.
+      passes[at] = (may_win | edits.has(token)) & (first + at * kWarp < count);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int at = 0; at < kRun; ++at) {
+      const uint32_t lanes = __ballot_sync(kAllLanes, passes[at]);
+      if (passes[at]) queue.places[passed + __popc(lanes & ((1u << warp_lane()) - 1))] = places[at];
+      passed += __popc(lanes);
+    }
   }
+  __syncwarp();
+  return passed;
 }
 
 // A warp's work on one tile. A Gumbel draw raises the sequence's best candidate. Other warps do
 // that meanwhile, which changes how much this one can skip, and not which candidate is the best.
 JAX_SAMPLE_INLINE void draw_in_tile(const Verification& v, uint32_t number,
-                                    const Residual& residual, uint32_t tile) {
+                                    const Residual& residual, uint32_t tile, TileQueue& queue) {
   auto* shared_best = reinterpret_cast<unsigned long long*>(&v.states[number].best);
   const Candidate known = __shfl_sync(kAllLanes, __ldcv(shared_best), 0);
   const bool cdf = v.tile_weights;
   const SortKeyOf<float> cut =
       cdf ? residual.target.cut() : max(residual.target.cut(), residual.reach(Draw::score(known)));
+  const auto fill = [&](auto stored) {
+    return queue_tile<decltype(stored)>(v, residual, tile, cut, Draw::score(known), queue);
+  };
+  const uint32_t count = v.target.type == LogitType::kFloat32   ? fill(float{})
+                         : v.target.type == LogitType::kFloat16 ? fill(Float16{})
+                                                                : fill(BFloat16{});
+  if (count == 0 && !cdf) return;
   Candidate best = known;
   Weight weight = 0;
-  for_each_in_tile(residual, v.target, tile, cut, [&](float logit, int32_t token) {
+#pragma unroll 1
+  for (uint32_t at = warp_lane(); at < count; at += kWarp) {
+    const int32_t token = tile * kTileTokens + queue.places[at];
+    const float logit = residual.target.kept_logit(token);
     if (cdf) {
       weight += residual.weight(logit, token);
     } else {
       best = residual.consider(best, logit, token);
     }
-  });
+  }
   best = warp_reduce<Max>(best), weight = warp_reduce<Sum>(weight);
   if (warp_lane() != 0) return;
   if (cdf) v.tile_weights[uint64_t(number) * v.tiles + tile] = weight;
@@ -71,7 +94,9 @@ __global__ void __launch_bounds__(kSequenceThreads, 2)
     find_stops(const __grid_constant__ Verification v) {
   __shared__ ReduceStorage storage;
   Block block(storage, kSequenceThreads);
+  let_next_kernel_start();
   const Sequence sequence(v, blockIdx.x);
+  wait_for_last_kernel();
   // This is twice the first position that is not accepted, plus 1 if that position is invalid.
   uint32_t first = ~0u;
   for (uint32_t at = threadIdx.x; at <= sequence.length() && first == ~0u; at += kSequenceThreads) {
@@ -96,17 +121,20 @@ __global__ void __launch_bounds__(kSequenceThreads, 2)
 // The warps of `sequence_blocks` blocks share the tiles of one sequence.
 __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
     draw_in_tiles(const __grid_constant__ Verification v, uint32_t sequence_blocks) {
-  let_reduction_start();
+  __shared__ TileQueue queues[kResidualWarps];
+  let_next_kernel_start();
   const uint32_t number = blockIdx.x / sequence_blocks;
+  const Sequence sequence(v, number);
+  wait_for_last_kernel();
   const int32_t stop = v.states[number].stop;
   if (stop < 0) return;
-  const Residual residual(Sequence(v, number), stop);
+  const Residual residual(sequence, stop);
   // The shuffle tells the compiler that all lanes agree.
   const uint32_t warp = blockIdx.x % sequence_blocks * kResidualWarps +
                         __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
 #pragma unroll 1
   for (uint32_t tile = warp; tile < v.tiles; tile += sequence_blocks * kResidualWarps) {
-    draw_in_tile(v, number, residual, tile);
+    draw_in_tile(v, number, residual, tile, queues[warp % kResidualWarps]);
   }
 }
 
@@ -117,7 +145,7 @@ __global__ void __launch_bounds__(kSequenceThreads, 2)
   Block block(storage, kSequenceThreads);
   const uint32_t number = blockIdx.x;
   const Sequence sequence(v, number);
-  wait_for_partials();
+  wait_for_last_kernel();
   SequenceState* state = v.states + number;
   const int32_t stop = __ldcv(&state->stop);
   if (stop < 0) return sequence.write(stop, -1, threadIdx.x, kSequenceThreads);
@@ -140,10 +168,11 @@ __global__ void __launch_bounds__(kSequenceThreads, 2)
   Residual residual(sequence, stop);
   if (!block.count(found)) {
     // The residual is empty. That is so rare that this block goes over the row again by itself.
+    __shared__ TileQueue queues[kSequenceThreads / kWarp];
     residual.ignore_draft();
 #pragma unroll 1
     for (uint32_t tile = threadIdx.x / kWarp; tile < v.tiles; tile += kSequenceThreads / kWarp) {
-      draw_in_tile(v, number, residual, tile);
+      draw_in_tile(v, number, residual, tile, queues[threadIdx.x / kWarp]);
     }
     __syncthreads();
   }
