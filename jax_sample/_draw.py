@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from . import _cdf, _edits, _primitive, _rows, _scoring, _source
+from . import _bitmask, _cdf, _edits, _primitive, _rows, _scoring, _source
 from ._arguments.table import TOP_RESULTS
 from ._batch import Repeats
 from ._request import Arrays, Request
@@ -12,6 +12,8 @@ from ._uint64 import Uint64
 
 # From this many draws a row, `mode="cdf"` sums the row once and searches the sums.
 _MANY_DRAWS = 40
+# From this many, a Gumbel draw selects the row's cut once. Fewer run side by side on a GPU anyway.
+_MANY_GUMBEL_DRAWS = 1024
 
 
 def solve(operands: Arrays, request: Request) -> Arrays:
@@ -25,6 +27,8 @@ def solve(operands: Arrays, request: Request) -> Arrays:
     searches = request.noise.mode == "cdf" and is_many
     if searches:
         draw = _search_running_sums
+    elif _repeats_a_selection(operands, request, repeats):
+        draw = _draw_after_one_selection
     else:
         draw = _primitive.solve if request.vocab_axis is None else split_draw.solve
 
@@ -61,6 +65,24 @@ def without_replacement(operands: Arrays, request: Request) -> jax.Array:
     ranking = request.for_other_logits(request.batch, "row_max", "top_tokens", top_n=request.top_n)
     tokens = _primitive.solve({"logits": scores}, ranking)["top_tokens"]
     return jnp.where(_rows.take(scores, tokens) > -jnp.inf, tokens, -1)
+
+
+def _repeats_a_selection(operands: Arrays, request: Request, repeats: Repeats) -> bool:
+    selects = not request.all_greedy and not operands.keys().isdisjoint({"top_k", "top_p"})
+    is_many = not jax.export.is_symbolic_dim(repeats.count) and repeats.count >= _MANY_GUMBEL_DRAWS
+    return selects and is_many and request.results == ("token",) and request.vocab_axis is None
+
+
+def _draw_after_one_selection(operands: Arrays, request: Request) -> Arrays:
+    """The kept tokens become a bitmask, under which the draws need no filter."""
+    rows = _source.without(operands, "key", "noise_place")
+    of_rows = request.on_rows(Repeats.of(operands, request).rows, *_rows.cut_results(request))
+    masked = _rows.masked_logits(rows, request)
+    kept = _rows.before_cut(masked, _rows.token_indices(masked), _primitive.solve(rows, of_rows))
+    unfiltered = _source.without(operands, "top_k", "top_p", "min_p")
+    return _primitive.solve(
+        unfiltered | {"bitmask": _bitmask.pack(kept)}, request.but(top_k_bound=None)
+    )
 
 
 def _search_running_sums(operands: Arrays, request: Request) -> Arrays:

@@ -4,6 +4,7 @@ Where a function takes `tokens`, they are the indices that `operands["logits"]` 
 row. None means that the logits are the whole row.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -56,9 +57,9 @@ class Settings(NamedTuple):
         return jnp.float32(1) if request.kind == "raw" else self.draw_temperature
 
 
-def token_indices(logits: jax.Array) -> jax.Array:
+def token_indices(logits: jax.Array, dtype: Any = jnp.int32) -> jax.Array:
     shape = (1,) * (logits.ndim - 1) + logits.shape[-1:]
-    return jax.lax.broadcasted_iota(jnp.int32, shape, logits.ndim - 1)
+    return jax.lax.broadcasted_iota(dtype, shape, logits.ndim - 1)
 
 
 def take(array: jax.Array, positions: jax.Array) -> jax.Array:
@@ -106,16 +107,31 @@ def final_logits(operands: Arrays, request: Request, tokens: jax.Array | None = 
     return capped(masked_logits(operands, request, tokens), request)
 
 
-def scaled(logits: jax.Array, row_max: jax.Array, temperature: jax.Array) -> jax.Array:
-    """z, in float32. A logit above `row_max`, which a second rounding can give, counts as equal."""
+def is_possible(logits: jax.Array, row_max: jax.Array) -> jax.Array:
+    """False for -inf, and for every finite logit in a row that has a +inf."""
+    return logits > jnp.where(row_max == jnp.inf, jnp.finfo(logits.dtype).max, -jnp.inf)
+
+
+def unclamped_z(logits: jax.Array, row_max: jax.Array, temperature: jax.Array) -> jax.Array:
+    """z, or -inf where it overflows. That is enough for a weight or a draw, and cheaper.
+
+    A logit above `row_max`, which a second rounding can give, counts as equal.
+    """
     # Above temperature 1, a quarter of the gap is divided by a quarter of the temperature. Then the
     # gap cannot overflow, nor can the reciprocal that XLA multiplies by underflow. Below it, a gap
-    # that overflows belongs to a z that is clamped anyway.
+    # that overflows belongs to a z that would overflow anyway.
     temperature = temperature.astype(logits.dtype)
     scale = jnp.where(temperature > 1, 0.25, jnp.ones_like(temperature))
-    z = jnp.maximum((logits * scale - row_max * scale) / (temperature * scale), _LEAST_Z)
-    z = jnp.where((logits == -jnp.inf) | (row_max == jnp.inf), -jnp.inf, z)
+    z = (logits * scale - row_max * scale) / (temperature * scale)
+    # An infinite gap over an infinite temperature is NaN. XLA drops this step where it can.
+    z = jnp.where((temperature == jnp.inf) & ~is_possible(logits, row_max), -jnp.inf, z)
     return jnp.where(logits >= row_max, 0, z).astype(jnp.float32)
+
+
+def scaled(logits: jax.Array, row_max: jax.Array, temperature: jax.Array) -> jax.Array:
+    """z, in float32. It is finite for every token that is possible."""
+    z = unclamped_z(logits, row_max, temperature)
+    return jnp.where(is_possible(logits, row_max), jnp.maximum(z, _LEAST_Z), z)
 
 
 def max_beside(logits: jax.Array, row_max: jax.Array, request: Request) -> jax.Array:
@@ -146,22 +162,25 @@ def z_after_cut(operands: Arrays, request: Request, cut: Arrays) -> jax.Array:
     masked, row_max = masked_logits(operands, request), cut["row_max"][..., None]
     logits, kept = capped(masked, request), before_cut(masked, token_indices(masked), cut)
     temperature = Settings.of(operands).draw_temperature
-    z = kept_z(logits, kept, max_beside(logits, row_max, request), temperature)
+    z = kept_z(scaled, logits, kept, max_beside(logits, row_max, request), temperature)
     return jnp.where(jnp.isnan(row_max), jnp.nan, z)
 
 
-@jax.custom_jvp
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def kept_z(
-    logits: jax.Array, kept: jax.Array, row_max: jax.Array, temperature: jax.Array
+    z_of: Any, logits: jax.Array, kept: jax.Array, row_max: jax.Array, temperature: jax.Array
 ) -> jax.Array:
-    """z where a token is kept, else -inf. Only `logits` carries a gradient, and only there."""
-    return jnp.where(kept, scaled(logits, row_max, temperature), -jnp.inf)
+    """z where a token is kept, else -inf. Only `logits` carries a gradient, and only there.
+
+    `z_of` is `scaled` or `unclamped_z`.
+    """
+    return jnp.where(kept, z_of(logits, row_max, temperature), -jnp.inf)
 
 
 @kept_z.defjvp
-def _kept_z_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _kept_z_jvp(z_of: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     _, kept, _, temperature = primals
-    return kept_z(*primals), jnp.where(kept, tangents[0] / temperature, 0)
+    return kept_z(z_of, *primals), jnp.where(kept, tangents[0] / temperature, 0)
 
 
 def as_results(found: Arrays, valid: jax.Array, is_empty: jax.Array, request: Request) -> Arrays:

@@ -13,7 +13,7 @@ import pytest
 import support
 from support import DTYPES, KINDS, MODELS, MODES, assert_same, categorical, key, keys, normal
 
-from jax_sample import filter_logits, sample, score
+from jax_sample import Logits, filter_logits, sample, score
 
 
 def check_mixed_batch(
@@ -120,6 +120,25 @@ def test_many_draws_from_long_tailed_rows(route, mode, top_p):
     tokens = sample(key(2), logits, shape=(300, 3), mode=mode, **options)
     filtered = np.array(filter_logits(logits, **options))
     assert_same(tokens, categorical(key(2), filtered, shape=(300, 3), mode=mode))
+
+
+@pytest.mark.parametrize("temperature_last", [False, True])
+@pytest.mark.parametrize("soft_cap", [None, 4.0])
+def test_draws_that_share_one_selection(implementation, soft_cap, temperature_last):
+    """From 1,024 draws a row, the filters are applied once for all of them."""
+    rng, shape = np.random.default_rng(0), (1024, 12)
+    logits = Logits(support.hard_rows(rng, 12, 75), soft_cap=soft_cap, bias=([3], [2.0]))
+    options = support.mixed_filters(rng, 12, 75) | {"bitmask": support.random_bitmask(rng, 12, 75)}
+    options["top_p"][1] = np.nan
+    options = support.traced(options) | {
+        "temperature_last": temperature_last,
+        "implementation": implementation,
+    }
+    filtered = np.array(filter_logits(logits, **options))
+    is_valid = ~np.isnan(filtered).any(-1)
+    expected = np.where(is_valid, categorical(key(2), filtered, shape=shape), -1)
+    assert 0 < is_valid.sum() < 12
+    assert_same(sample(key(2), logits, shape=shape, **options), expected)
 
 
 @pytest.mark.parametrize("top_k", [2, 50, 1024, 1025, 4000])

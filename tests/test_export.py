@@ -26,6 +26,7 @@ from jax_sample._backends.ffi import modules
 
 STORED = Path(__file__).parent / "exported"
 STORED_TILES = STORED / "jax_sample_fused_v1_tiles"
+STORED_STEPS = STORED / "jax_sample_fused_v2_steps"
 TARGETS = [*modules.TARGETS.values(), *modules.TARGETS_V2.values()]
 NEWEST_JAX_SEEN_TO_LOAD_THEM = Version("0.12.2")
 LONG_ROW = 5120  # which takes a workspace on a GPU
@@ -83,6 +84,21 @@ def reinforcement_learning(words, logits, implementation=None):
     }
 
 
+def serving_steps(words, logits, implementation=None):
+    """The calls that "fused" takes whole: edits, a verification, and a long list."""
+    by, history = {"implementation": implementation}, jnp.argmax(logits, -1, keepdims=True)
+    penalties = jax_sample.Penalties(history, history + 1, repetition=2, presence=1, frequency=0.5)
+    edited = jax_sample.Logits(logits, bias=([7, 9], [20, -np.inf]), penalties=penalties)
+    target = jax_sample.Logits(jnp.stack([logits, logits], 1), penalties=penalties)
+    return {
+        "step": jax_sample.sample_with_logprobs(
+            words, edited, kind="raw", top_n=3, **FILTERS, **by
+        ),
+        "verified": jax_sample.verify_draft(words, target, history, logits[:, None], **by),
+        "list": jax_sample.top_tokens(logits, 2049, **by)[:, -3:],
+    }
+
+
 def export(function, platforms, rows="rows", vocab=301):
     checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in TARGETS]
     shapes = (
@@ -131,6 +147,12 @@ def check_reinforcement_learning(exported, rows, vocab):
 
 def test_a_stored_program_of_the_second_targets_still_runs(native):
     check_reinforcement_learning(load(STORED / modules.TARGETS_V2[native]), 5, LONG_ROW)
+
+
+def test_a_stored_program_of_a_servers_steps_still_runs():
+    given = np.uint32([1, 2]), normal(5, LONG_ROW)
+    expected = jax.jit(serving_steps, static_argnums=2)(*given, "xla")
+    jax.tree.map(support.assert_close, *jax.device_get((load(STORED_STEPS).call(*given), expected)))
 
 
 @needs_cuda_module
@@ -205,7 +227,10 @@ def test_in_another_process():
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    programs = {STORED_TILES: export(tiled_draws, ("cpu", "cuda"), vocab=LONG_ROW)}
+    programs = {
+        path: export(function, ("cpu", "cuda"), vocab=LONG_ROW)
+        for path, function in {STORED_TILES: tiled_draws, STORED_STEPS: serving_steps}.items()
+    }
     for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items():
         first, second = (
             functools.partial(function, implementation=name)

@@ -33,6 +33,15 @@ VALUES = {
     "random_val": [0.7],
     "given_token": [113, 2, 33, 71, 12],
     "scored_tokens": [113, 2, -1, 33, 71, 12, 6000],
+    "bias_tokens": [7, 113],
+    "bias_values": [3, -1],
+    "output_tokens": [113, 2, -1],
+    "prompt_tokens": [33, 71],
+    "repetition": [2],
+    "presence": [1],
+    "frequency": [0.5],
+    "draft_tokens": [113, 2, 33],
+    "draft_logits": 6 * np.cos(np.arange(20_011.0) ** 2),
 }
 
 
@@ -67,6 +76,9 @@ def replay(call):
         results["above_cut"] = (
             (logits > ties[..., -1:]) | ((logits >= ties[..., :1]) & early)
         ).sum(-1)
+    if "top_logits" in results:
+        # These lists come in any order, and are too long to keep whole.
+        results = {n: np.sort(x)[..., ::256] if x.ndim > 1 else x for n, x in results.items()}
     return {name: x.tolist() for name, x in results.items() if "workspace" not in name}
 
 

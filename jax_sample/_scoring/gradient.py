@@ -41,14 +41,16 @@ def stand_ins(operands: Arrays, request: Request, columns: Columns, results: Arr
         logits = _rows.capped(masked, request)
         row_max = _rows.max_beside(logits, saved("row_max"), request)
         temperature = _rows.Settings.of(operands).report_temperature(request)
-        return _rows.kept_z(logits, kept, row_max, temperature)
+        return _rows.kept_z(_rows.unclamped_z, logits, kept, row_max, temperature)
 
     def sums_over(z: jax.Array) -> Arrays:
-        logprobs = jnp.maximum(z - saved("log_total"), _LEAST_LOGPROB)
+        # On a GPU, arithmetic limits the backward pass, and `maximum` has a costlier derivative.
+        logprobs = z - saved("log_total")
+        logprobs = jnp.where(logprobs > _LEAST_LOGPROB, logprobs, _LEAST_LOGPROB)
         p = jnp.exp(logprobs)
         sums = {"log_total": p.sum(-1)}
         if "entropy" in results:
-            sums["entropy"] = -(p * (logprobs + saved("entropy") - 1)).sum(-1)
+            sums["entropy"] = -(p * (logprobs + (saved("entropy") - 1))).sum(-1)
         return sums
 
     row, width = _rows.masked_logits(operands, request), stored.shape[-1]

@@ -19,6 +19,9 @@ def takes(operands: Arrays, request: Request) -> bool:
 
 def solve(operands: Arrays, request: Request) -> Arrays:
     operands = jax.lax.stop_gradient(operands)
+    if "min_p" in operands and request.results == ("token",) and _selects_no_cut(operands, request):
+        # A shard's total then serves only to show a NaN, and that of all its tokens is cheaper.
+        request = request.but(kind="tempered")
     draw = _draw_from_winners if _selects_no_cut(operands, request) else _draw_from_candidates
     vocab = _source.whole_vocab(operands, request)
     return _partials.as_results(draw(operands, request), operands, request, vocab)
@@ -92,6 +95,7 @@ def _draw_from_candidates(operands: Arrays, request: Request) -> Arrays:
     if request.kind == "filtered":
         # A shard's total then serves only to show a NaN, and a greedy row's needs no sum.
         unfiltered["temperature"] = jnp.zeros((1,) * len(rows), jnp.float32)
+        listing = listing.but(all_greedy=True)
     partial = _partials.of_part(_primitive.solve, unfiltered, listing, columns)
     parts = shards.gather(partial, request, optional=())
     whole = _partials.merged(parts, operands, request)

@@ -56,6 +56,15 @@ void test_tiled_routes(Checks& checks, Job& job) {
   p.min_p = {};
   test_tiles(checks, job);
   if (p.task == Task::kCdfOrScore) {
+    const Problem whole = p;
+    p.key = {}, p.num_kept = {}, p.logprob = {}, p.top_tokens = {}, p.top_logprobs = {};
+    if (p.kind == LogprobKind::kFiltered) p.temperature = {};
+    const int32_t few = std::min(p.scored_tokens.width, 3);
+    p.scored_tokens.width = p.scored_logprobs.width = p.scored_ranks.width = few;
+    checks.expect(cuda::is_plain_score(p), "the call is a plain score", p);
+    test_tiles(checks, job);
+    p = whole;
+
     // All rows draw from the first one's logits, and then they only score it.
     p.logits.axes = p.bitmask.axes = p.temperature.axes = 0, p.scored_ranks = {};
     test_tiles(checks, job);
@@ -150,8 +159,9 @@ void test_steps(Checks& checks, LogitType type, cuda::LaunchOverrides shape, boo
                 uint32_t seed) {
   const GpuRunner runner = {shape};
   for (const int32_t vocab :
-       small ? std::vector{33, 4099} : std::vector{1, 33, 4099, 20011, 70001}) {
-    const uint32_t rows = small ? kStyles : 100;
+       small ? std::vector{33, 4099} : std::vector{1, 33, 1000, 4099, 20011, 70001}) {
+    // The largest batch has more sequences than run at once.
+    const uint32_t rows = small ? kStyles : vocab == 4099 ? 600 : 100;
     for (const Task task : {Task::kSample, Task::kLogprobs, Task::kCdfOrScore}) {
       ++seed;
       test_edits(checks, runner, type, task, rows, vocab, seed % 5 ? 400 << seed % 3 : 0, seed);
@@ -159,18 +169,9 @@ void test_steps(Checks& checks, LogitType type, cuda::LaunchOverrides shape, boo
         test_lists_in_any_order(checks, runner, type, task, kStyles, vocab, ++seed);
       const Results got = run_verification(checks, runner, type, rows / 2, vocab, ++seed);
       const Results wanted = run_verification(checks, CpuRunner{}, type, rows / 2, vocab, seed);
-      // The two kinds of hardware round differently. In a long, flat row that often moves a cdf
-      // draw to a neighbouring token.
-      std::string moved;
-      int far = 0;
-      for (size_t at = 0; at < got[0].size(); ++at) {
-        const int32_t distance = std::abs(int32_t(got[0][at] - wanted[0][at]));
-        if (distance) moved += " " + std::to_string(distance);
-        far += distance > vocab / 10000;
-      }
-      if (moved.size()) fprintf(stderr, "MOVED %u %d:%s\n", seed, vocab, moved.c_str());
-      checks.expect(got[1] == wanted[1] && far <= 1, "a verification equals the CPU's", {},
-                    "seed " + std::to_string(seed) + ", moved by" + moved);
+      // The two kinds of hardware round differently, which can move a draw where it is close.
+      checks.expect(got[1] == wanted[1] && share_that_differs(got[0], wanted[0]) <= 0.04,
+                    "a verification equals the CPU's", {}, "seed " + std::to_string(seed));
     }
   }
 }

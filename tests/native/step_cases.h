@@ -136,8 +136,10 @@ Results run_verification(Checks& checks, Runner runner, LogitType type, uint32_t
   using Memory = typename Runner::Memory;
   enum Drafter { kDeterministic, kUnrelated, kSame } const drafter = Drafter(seed % 3);
   const int32_t length = drafter == kSame ? 1 : seed % 4;
+  // A lower cap would flatten the ascending rows into ties, which each runner's tanh ends
+  // elsewhere.
   Case<Memory> target(type, Task::kSample, sequences * (length + 1), vocab, seed,
-                      {seed % 5 ? 0.0f : 9, 2});
+                      {seed % 5 ? 0.0f : 90, 2});
   Case<Memory> draft(LogitType::kFloat32, Task::kSample, sequences * length + 1, vocab / 2 + 1,
                      seed);
   if (seed % 2 && drafter != kSame) add_edits(target, 60), add_edits(draft, 12);

@@ -30,6 +30,11 @@ class EditMaker {
  private:
   enum class List { kBias, kOutput, kPrompt };
 
+  struct Tokens {
+    const int32_t* data;
+    uint32_t count;
+  };
+
   struct alignas(16) FourWords {
     uint32_t words[4];
   };
@@ -39,10 +44,22 @@ class EditMaker {
         row_(row),
         group_(group),
         penalties_(p.penalties_of(row)),
+        biased_(list_of(p.bias_tokens, true)),
+        output_(list_of(p.output_tokens, penalties_.repetition != 1 || penalties_.presence != 0 ||
+                                             penalties_.frequency != 0)),
+        prompt_(list_of(p.prompt_tokens, penalties_.repetition != 1)),
+        biases_(p.bias_values ? p.row_of(p.bias_values, row, p.bias_values.width) : nullptr),
+        unedited_(p, row),
         fast_(fast),
         record_(p.edit_record_of(row)),
         working_(EditLayout(p.vocab.size).list() <= fast.words ? fast.data : record_),
         edits_{working_, 0, EditLayout(p.vocab.size)} {}
+
+  // A history that no penalty looks at counts as empty.
+  JAX_SAMPLE_INLINE Tokens list_of(const Operand<int32_t>& operand, bool is_used) const {
+    if (!operand || !is_used) return {};
+    return {p_.row_of(operand, row_, operand.width), uint32_t(operand.width)};
+  }
 
   JAX_SAMPLE_INLINE void make() {
     bool invalid = !are_valid(penalties_), any = false;
@@ -61,6 +78,7 @@ class EditMaker {
   JAX_SAMPLE_INLINE void copy_bits_and_ranks() {
     const auto* from = reinterpret_cast<const FourWords*>(bits());
     auto* to = reinterpret_cast<FourWords*>(record_ + EditLayout::kBits);
+    JAX_SAMPLE_NO_UNROLL
     for (uint32_t at = group_.lane(); at < edits_.layout.words / 2; at += group_.lanes())
       to[at] = from[at];
   }
@@ -73,15 +91,15 @@ class EditMaker {
   }
 
   JAX_SAMPLE_INLINE void make_list() {
-    const Bitmask mask = p_.bitmask_of(row_);
     for_each_entry(p_.vocab.size, [&](List, int32_t token, float) {
-      if (mask.allows(token)) group_.or_with(bits() + token / 32, 1u << token % 32);
+      if (unedited_.mask.allows(token)) group_.or_with(bits() + token / 32, 1u << token % 32);
     });
     group_.sync();
     number_the_tokens();
     uint32_t* const place = edits_.layout.size(edits_.count) <= fast_.words ? fast_.data : record_;
     Edit* const list = list_in(place);
     auto* const sums = reinterpret_cast<EditSums*>(place + edits_.layout.sums(edits_.count));
+    JAX_SAMPLE_NO_UNROLL
     for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) sums[at] = {};
     group_.sync();
 
@@ -102,11 +120,11 @@ class EditMaker {
     });
     group_.sync();
 
-    const AnyLogits<float> unedited = {p_, row_};
+    JAX_SAMPLE_NO_UNROLL
     for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) {
       const EditSums own = sums[at];
       const int32_t token = list[at].token;
-      list_in(record_)[at] = {token, penalised(biased(unedited.at(token), own), own.uses)};
+      list_in(record_)[at] = {token, penalised(biased(unedited_.at(token), own), own.uses)};
     }
   }
 
@@ -128,34 +146,26 @@ class EditMaker {
   // 0.
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_bias(uint32_t vocab, Visit visit) const {
-    for_each_token(p_.bias_tokens, vocab, [&](int32_t token, uint32_t at) {
-      const float bias = p_.row_of(p_.bias_values, row_, p_.bias_values.width)[at];
-      if (bias != 0) visit(token, bias);
+    for_each_token(biased_, vocab, [&](int32_t token, uint32_t at) {
+      if (biases_[at] != 0) visit(token, biases_[at]);
     });
   }
 
-  // Calls visit(list, token, bias or 0) for those, and for the history that a penalty looks at.
+  // Calls visit(list, token, bias or 0) for those, and for the history.
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_entry(uint32_t vocab, Visit visit) const {
     for_each_bias(vocab, [&](int32_t token, float bias) { visit(List::kBias, token, bias); });
-    const bool repetition = penalties_.repetition != 1;
-    if (repetition || penalties_.presence != 0 || penalties_.frequency != 0) {
-      for_each_token(p_.output_tokens, vocab,
-                     [&](int32_t token, uint32_t) { visit(List::kOutput, token, 0.0f); });
-    }
-    if (repetition) {
-      for_each_token(p_.prompt_tokens, vocab,
-                     [&](int32_t token, uint32_t) { visit(List::kPrompt, token, 0.0f); });
-    }
+    for_each_token(output_, vocab,
+                   [&](int32_t token, uint32_t) { visit(List::kOutput, token, 0.0f); });
+    for_each_token(prompt_, vocab,
+                   [&](int32_t token, uint32_t) { visit(List::kPrompt, token, 0.0f); });
   }
 
   template <class Visit>
-  JAX_SAMPLE_INLINE void for_each_token(const Operand<int32_t>& operand, uint32_t vocab,
-                                        Visit visit) const {
-    if (!operand) return;
-    const int32_t* tokens = p_.row_of(operand, row_, operand.width);
-    for (uint32_t at = group_.lane(); at < uint32_t(operand.width); at += group_.lanes()) {
-      if (uint32_t(tokens[at]) < vocab) visit(tokens[at], at);
+  JAX_SAMPLE_INLINE void for_each_token(Tokens tokens, uint32_t vocab, Visit visit) const {
+    JAX_SAMPLE_NO_UNROLL
+    for (uint32_t at = group_.lane(); at < tokens.count; at += group_.lanes()) {
+      if (uint32_t(tokens.data[at]) < vocab) visit(tokens.data[at], at);
     }
   }
 
@@ -203,6 +213,9 @@ class EditMaker {
   const uint32_t row_;
   Group& group_;
   const Penalties penalties_;
+  const Tokens biased_, output_, prompt_;
+  const float* const biases_;
+  const AnyLogits<float> unedited_;
   const FastMemory fast_;
   uint32_t* const record_;
   uint32_t* const working_;  // the record in which the bits and the ranks are made

@@ -11,9 +11,12 @@
 #ifdef __CUDACC__
 #define JAX_SAMPLE_INLINE __device__ __forceinline__
 #define JAX_SAMPLE_ANYWHERE __host__ __device__ __forceinline__
+// For a loop that a GPU's thread runs once or twice, where unrolling would only add a division.
+#define JAX_SAMPLE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define JAX_SAMPLE_INLINE inline __attribute__((always_inline))
 #define JAX_SAMPLE_ANYWHERE JAX_SAMPLE_INLINE
+#define JAX_SAMPLE_NO_UNROLL
 #endif
 
 namespace jax_sample {

@@ -20,7 +20,7 @@ class Distribution {
                          : scale_.finite_cut()),
         log_total_(p.log_total.data[row]) {}
 
-  JAX_SAMPLE_INLINE uint32_t row() const { return logits_.row; }
+  JAX_SAMPLE_INLINE const AnyLogits<float>& unedited() const { return logits_; }
   JAX_SAMPLE_INLINE const Edits& edits() const { return edits_; }
   JAX_SAMPLE_INLINE const Scale<float>& scale() const { return scale_; }
   JAX_SAMPLE_INLINE SortKeyOf<float> cut() const { return cut_; }
@@ -114,7 +114,8 @@ class Sequence {
 };
 
 // The last draw, from max(p - q, 0). Its weights are on the target's scale and are never more than
-// the target's own, so all of a Draw's bounds on a score hold for it too.
+// the target's own, so all of a Draw's bounds on a score hold for it too. It does not point into
+// the Verification, so one kernel can leave it for the next.
 class Residual : public Draw {
  public:
   // A candidate that every token with any weight beats, since log(2^-149) is -103.3.
@@ -127,8 +128,9 @@ class Residual : public Draw {
         size(sequence.verification().target.vocab.size),
         rejected_(sequence.drafted(stop)),
         has_draft_row_(rejected_ >= 0 && sequence.verification().draft.logits),
-        draft_(has_draft_row_ ? sequence.verification().draft : sequence.verification().target,
-               has_draft_row_ ? sequence.draft_row(stop) : target.row()),
+        draft_(has_draft_row_
+                   ? Distribution(sequence.verification().draft, sequence.draft_row(stop))
+                   : target),
         to_targets_scale_(accurate_exp(target.log_total() - draft_.log_total())) {
     scale = target.scale(), noise = sequence.last_draws_noise();
   }

@@ -10,9 +10,10 @@
 namespace jax_sample {
 
 // What the steps of a GPU's verification pass on about one sequence.
-struct SequenceState {
+struct alignas(16) SequenceState {
   uint64_t best;  // the best Candidate so far
   int32_t stop;   // the position of the last draw, or -1 if the sequence is invalid
+  alignas(16) unsigned char residual[304];  // a Residual, if the sequence is valid
 };
 
 struct Verification {
@@ -28,6 +29,11 @@ struct Verification {
   Weight* tile_weights = nullptr;  // for a cdf draw: the residual's weight in each tile
   uint32_t tiles = 0;              // in a row
 };
+
+// Whether a GPU does all that follows the statistics in one kernel, with at most a warp a sequence.
+inline bool has_short_rows(const Verification& v) {
+  return v.target.vocab.size <= kTileTokens && v.sequences.noise.mode != NoiseMode::kCdf;
+}
 
 // The name of the result that is `own` below. The draft's names start with "draft_".
 constexpr char kVerificationWorkspace[] = "verification_workspace";
@@ -66,7 +72,7 @@ inline size_t lay_out_workspace(Verification& v, void* workspace) {
   if (draft.logits.width != kAbsent) ask(draft, draft.row_max), ask(draft, draft.log_total);
   const size_t sequences = v.sequences.batch.rows;
   v.tiles = (target.vocab.size - 1) / kTileTokens + 1;
-  carve(v.states, sequences);
+  if (!has_short_rows(v)) carve(v.states, sequences);
   if (v.sequences.noise.mode == NoiseMode::kCdf) carve(v.tile_weights, sequences * v.tiles);
   return bytes;
 }

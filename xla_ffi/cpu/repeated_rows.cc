@@ -66,7 +66,7 @@ void draw_repeats(const Problem& p, const Repeats& repeats, const Loops& loops) 
 
 bool repeated_rows_accept(const Problem& p) {
   constexpr int64_t kLeastRepeats = 8;
-  const bool filtered = p.top_k || p.top_p || p.min_p;
+  const bool filtered = p.top_k || p.top_p || p.min_p || p.bitmask;
   return p.task == Task::kSample && filtered && !has_results_beyond_token(p) &&
          p.batch.rows_in(p.batch.all_axes & ~distinct_axes(p)) >= kLeastRepeats;
 }

@@ -7,13 +7,14 @@ namespace jax_sample::cpu {
 namespace {
 
 // These two return -1 if the residual is empty.
-int32_t draw_by_noise(const Verification& v, const Residual& residual, const Loops& loops) {
+int32_t draw_by_noise(const Verification& v, uint32_t row, const Residual& residual,
+                      const Loops& loops) {
   const Distribution& target = residual.target;
   return with_edited_source(v.target, target.edits().count, [&](auto source) {
     using Source = decltype(source);
     Candidate best = Residual::worst();
     if constexpr (std::is_same_v<typename Source::Value, float>) {
-      Passes<Source> passes(v.target.logits_of<Source>(target.row()), loops);
+      Passes<Source> passes(v.target.logits_of<Source>(row), loops);
       // The few heaviest tokens go first. Their best score puts most of the others out of reach.
       const SortKeyOf<float> heavy = max(target.cut(), residual.scale.cut_at(Draw::kHeavyZ));
       best = passes.draw_in_window({heavy, Order<float>::kNothing}, residual, best);
@@ -57,7 +58,8 @@ void verify_sequence(const Verification& v, uint32_t number, const Loops& loops)
   }
   Residual residual(sequence, at);
   const auto draw = [&] {
-    return v.tile_weights ? invert_cdf(v, number, residual) : draw_by_noise(v, residual, loops);
+    return v.tile_weights ? invert_cdf(v, number, residual)
+                          : draw_by_noise(v, sequence.target_row(at), residual, loops);
   };
   int32_t token = draw();
   if (token < 0) residual.ignore_draft(), token = draw();

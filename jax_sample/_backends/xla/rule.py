@@ -32,8 +32,8 @@ def solve(operands: Arrays, request: Request, destination: Destination) -> Array
 
     found = {"row_max": row_max, "num_kept": row_sum(kept.astype(jnp.int32))}
     if "key" in operands:
-        z = _rows.kept_z(candidates.logits, kept, row_max, settings.draw_temperature)
-        found["token"] = _draw(candidates, z, vocab, operands, request)
+        z = _rows.unclamped_z(candidates.logits, row_max, settings.draw_temperature)
+        found["token"] = _draw(candidates, jnp.where(kept, z, -jnp.inf), vocab, operands, request)
     else:
         found |= _cut(row, candidates, kept, operands, request)
         found["token"] = found["cut_index"]
@@ -55,10 +55,10 @@ def _filter(
     temperature = settings.filter_temperature(request)
 
     def weigh(logits: jax.Array) -> jax.Array:
-        return jnp.exp(_rows.scaled(logits, row_max, temperature))
+        return jnp.exp(_rows.unclamped_z(logits, row_max, temperature))
 
-    z = _rows.scaled(candidates.logits, row_max, temperature)
-    kept = z > -jnp.inf
+    z = _rows.unclamped_z(candidates.logits, row_max, temperature)
+    kept = _rows.is_possible(candidates.logits, row_max)
     if "top_k" in operands:
         count = jnp.where(settings.top_k > 0, settings.top_k, row.logits.shape[-1])
         kept &= candidates.prefix(lambda logits: jnp.ones_like(logits, jnp.int32), count)
@@ -78,7 +78,11 @@ def _draw(
 ) -> jax.Array:
     key, place = operands["key"], request.noise_place(operands)
     if request.noise.mode != "cdf":
-        noise = request.noise.gumbel(key, place, candidates.index, vocab)
+        # XLA would store the indices of a whole row if it had to convert them.
+        index = (
+            _rows.token_indices(z, jnp.uint32) if isinstance(candidates, Row) else candidates.index
+        )
+        noise = request.noise.gumbel(key, place, index, vocab)
         return candidates.index_at(first_highest(z + noise))
     u = request.noise.fraction(key, place)
     if isinstance(candidates, Row):

@@ -60,8 +60,14 @@ JAX_SAMPLE_INLINE void list_from_tiles(const Source& row, const SoftmaxPartial* 
   for (int32_t rank = threadIdx.x / kWarp; rank < min<int32_t>(count, tiles);
        rank += kThreads / kWarp) {
     const int32_t start = Order<float>::index(chosen.at(rank));
-    uint32_t marks =
-        Tile::by_index(row, start / kTileTokens).marks(row.transform.stored_threshold(least));
+    const Tile tile = Tile::by_index(row, start / kTileTokens);
+    uint32_t marks = tile.marks(row.transform.stored_threshold(least));
+    if (__any_sync(kAllLanes, __popc(marks) > 2)) {
+      // The same bound holds for the maxima of the lanes, and here it is probably tighter.
+      WarpList lanes(count);
+      lanes.offer(Order<float>::sort_key(row.transform(tile.stored_max()), warp_lane()));
+      marks &= tile.marks(row.transform.stored_threshold(Order<float>::value(lanes.at(count - 1))));
+    }
 #pragma unroll 1
     for (; __any_sync(kAllLanes, marks); marks &= marks - 1) {
       const int32_t token = start + Tile::place_of_first(marks);

@@ -8,7 +8,7 @@
 
 namespace jax_sample::cuda {
 
-// A kernel that makes the partials, and one that reduces them with a block for each row.
+// A kernel that makes the partials, and one that reduces them.
 struct TiledLaunch {
   TiledLaunch(const Problem& problem, const Workspaces& workspaces, const void* reduction,
               uint32_t reduction_threads)
@@ -27,14 +27,14 @@ struct TiledLaunch {
   Status run(const void* partials, const Launch& shape, LaunchOverrides overrides,
              const Launcher& launcher) const {
     JAX_SAMPLE_TRY(launcher.launch("launching the partials", partials, shape, grid, problem));
-    Launch reduce = {problem.batch.rows, 1, reduction_threads};
+    Launch reduce = {(problem.batch.rows - 1) / reduction_rows + 1, 1, reduction_threads};
     reduce.early = can_start_early(overrides);
     return launcher.launch("launching the reduction", reduction, reduce, grid, problem);
   }
 
   const Problem& problem;
   const void* reduction;
-  uint32_t reduction_threads;
+  uint32_t reduction_threads, reduction_rows = 1;  // of one block
   TileGrid grid = {};
   Device device;
 };

@@ -1,3 +1,4 @@
+#include "cuda/tiled/few_tiles.cuh"
 #include "cuda/tiled/launch.cuh"
 #include "cuda/tiled/softmax_partials.cuh"
 #include "cuda/tiled/softmax_row.cuh"
@@ -17,6 +18,12 @@ Status launch_tiled_softmax(const Problem& problem, const Workspaces& workspaces
     const auto reduction =
         workspaces.softmax.bytes ? reduce_softmaxes<Source, false> : reduce_softmaxes<Source, true>;
     TiledLaunch launch(problem, workspaces, address_of(reduction), kSoftmaxRowThreads);
+    // One thread takes a row's scored tokens in turn, so there must be few of those too.
+    if (is_plain_score(problem) && problem.vocab.size <= kMostFewTiles * kTileTokens &&
+        problem.scored_tokens.width <= 4) {
+      launch.reduction = address_of(score_few_tiles);
+      launch.reduction_threads = launch.reduction_rows = kFewTilesThreads;
+    }
     JAX_SAMPLE_TRY(query_device(launch.reduction, launch.device));
     const uint32_t blocks = (launch.grid.rows * launch.grid.tiles - 1) / kSoftmaxWarps + 1;
     Launch shape = {blocks, 1, kSoftmaxWarps * kWarp};

@@ -2,6 +2,8 @@
 // that position's row tile by tile, and one writes the tokens.
 #pragma once
 
+#include <new>
+
 #include "core/residual.h"
 #include "cuda/common/cdf.cuh"
 #include "cuda/common/tile.cuh"
@@ -10,7 +12,8 @@
 
 namespace jax_sample::cuda {
 
-constexpr uint32_t kSequenceThreads = 512, kResidualWarps = 4;
+constexpr uint32_t kMostSequenceThreads = 512, kResidualWarps = 4;
+static_assert(sizeof(Residual) <= sizeof(SequenceState::residual));
 
 // Queues the tile's tokens that `cut` keeps, and a few more, and returns their number. For a Gumbel
 // draw it then drops those whose noise cannot take them to `score`, which are nearly all.
@@ -18,9 +21,8 @@ template <class Stored>
 JAX_SAMPLE_INLINE uint32_t queue_tile(const Verification& v, const Residual& residual,
                                       uint32_t tile, SortKeyOf<float> cut, float score,
                                       TileQueue& queue) {
-  using Source = LogitSource<Stored, OptionalSoftCap>;
-  using Tile = WarpTile<Source>;
-  const Source row = v.target.logits_of<Source>(residual.target.row());
+  using Tile = WarpTile<LogitSource<Stored, OptionalSoftCap>>;
+  const auto row = residual.target.unedited().as<Stored>();
   const Edits& edits = residual.target.edits();
   const uint32_t start = tile * kTileTokens;
   uint32_t marks =
@@ -90,16 +92,16 @@ JAX_SAMPLE_INLINE void draw_in_tile(const Verification& v, uint32_t number,
 }
 
 // A block a sequence.
-__global__ void __launch_bounds__(kSequenceThreads, 2)
+__global__ void __launch_bounds__(kMostSequenceThreads, 2)
     find_stops(const __grid_constant__ Verification v) {
   __shared__ ReduceStorage storage;
-  Block block(storage, kSequenceThreads);
+  Block block(storage);
   let_next_kernel_start();
   const Sequence sequence(v, blockIdx.x);
   wait_for_last_kernel();
   // This is twice the first position that is not accepted, plus 1 if that position is invalid.
   uint32_t first = ~0u;
-  for (uint32_t at = threadIdx.x; at <= sequence.length() && first == ~0u; at += kSequenceThreads) {
+  for (uint32_t at = threadIdx.x; at <= sequence.length() && first == ~0u; at += blockDim.x) {
     const Sequence::Verdict verdict = sequence.judge(at);
     if (verdict != Sequence::Verdict::kAccepted)
       first = 2 * at + (verdict == Sequence::Verdict::kInvalid);
@@ -107,15 +109,22 @@ __global__ void __launch_bounds__(kSequenceThreads, 2)
   first = block.reduce<Min>(first);
   const int32_t stop = first % 2 ? -1 : int32_t(first / 2);
 
+  // The next kernel copies the whole state, so none of it may stay unwritten.
+  SequenceState& state = v.states[blockIdx.x];
+  if (threadIdx.x < sizeof state / sizeof(uint4))
+    reinterpret_cast<uint4*>(&state)[threadIdx.x] = {};
+  __syncthreads();
+
   // Likely tokens crowd at the start of a row. Their best score lets the tiles skip most others.
   Candidate best = Residual::worst();
-  if (stop >= 0 && !v.tile_weights) {
+  if (stop >= 0) {
     const Residual residual(sequence, stop);
-    const float logit = residual.target.kept_logit(threadIdx.x);
-    if (logit > -kInfinity) best = residual.consider(best, logit, threadIdx.x);
+    if (threadIdx.x == 0) new (state.residual) Residual(residual);
+    if (!v.tile_weights)
+      best = residual.consider(best, residual.target.kept_logit(threadIdx.x), threadIdx.x);
   }
   best = block.reduce<Max>(best);
-  if (threadIdx.x == 0) v.states[blockIdx.x] = {best, stop};
+  if (threadIdx.x == 0) state.best = best, state.stop = stop;
 }
 
 // The warps of `sequence_blocks` blocks share the tiles of one sequence.
@@ -124,11 +133,17 @@ __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
   __shared__ TileQueue queues[kResidualWarps];
   let_next_kernel_start();
   const uint32_t number = blockIdx.x / sequence_blocks;
-  const Sequence sequence(v, number);
   wait_for_last_kernel();
-  const int32_t stop = v.states[number].stop;
-  if (stop < 0) return;
-  const Residual residual(sequence, stop);
+
+  // In shared memory it takes no registers, and one load replaces the chain that made it.
+  __shared__ SequenceState state;
+  if (threadIdx.x < sizeof state / sizeof(uint4)) {
+    const auto* stored = reinterpret_cast<const uint4*>(v.states + number);
+    reinterpret_cast<uint4*>(&state)[threadIdx.x] = stored[threadIdx.x];
+  }
+  __syncthreads();
+  if (state.stop < 0) return;
+  const Residual& residual = *reinterpret_cast<const Residual*>(state.residual);
   // The shuffle tells the compiler that all lanes agree.
   const uint32_t warp = blockIdx.x % sequence_blocks * kResidualWarps +
                         __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -139,16 +154,16 @@ __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
 }
 
 // A block a sequence.
-__global__ void __launch_bounds__(kSequenceThreads, 2)
+__global__ void __launch_bounds__(kMostSequenceThreads, 2)
     write_tokens(const __grid_constant__ Verification v) {
   __shared__ ReduceStorage storage;
-  Block block(storage, kSequenceThreads);
+  Block block(storage);
   const uint32_t number = blockIdx.x;
   const Sequence sequence(v, number);
   wait_for_last_kernel();
   SequenceState* state = v.states + number;
   const int32_t stop = __ldcv(&state->stop);
-  if (stop < 0) return sequence.write(stop, -1, threadIdx.x, kSequenceThreads);
+  if (stop < 0) return sequence.write(stop, -1, threadIdx.x, blockDim.x);
 
   const Weight* tile_weights = v.tile_weights + uint64_t(number) * v.tiles;
   const auto weigh = [&](const TileBins& bins) {
@@ -160,18 +175,18 @@ __global__ void __launch_bounds__(kSequenceThreads, 2)
   bool found = __ldcv(&state->best) != Residual::worst();
   if (found) {
     const int32_t token = Order<float>::index(__ldcv(&state->best));
-    return sequence.write(stop, token, threadIdx.x, kSequenceThreads);
+    return sequence.write(stop, token, threadIdx.x, blockDim.x);
   }
-  for (uint32_t tile = threadIdx.x; v.tile_weights && tile < v.tiles; tile += kSequenceThreads) {
+  for (uint32_t tile = threadIdx.x; v.tile_weights && tile < v.tiles; tile += blockDim.x) {
     found |= weigh({tile, tile + 1}) != 0;
   }
   Residual residual(sequence, stop);
   if (!block.count(found)) {
     // The residual is empty. That is so rare that this block goes over the row again by itself.
-    __shared__ TileQueue queues[kSequenceThreads / kWarp];
+    __shared__ TileQueue queues[kMostSequenceThreads / kWarp];
     residual.ignore_draft();
 #pragma unroll 1
-    for (uint32_t tile = threadIdx.x / kWarp; tile < v.tiles; tile += kSequenceThreads / kWarp) {
+    for (uint32_t tile = threadIdx.x / kWarp; tile < v.tiles; tile += blockDim.x / kWarp) {
       draw_in_tile(v, number, residual, tile, queues[threadIdx.x / kWarp]);
     }
     __syncthreads();
@@ -181,7 +196,7 @@ __global__ void __launch_bounds__(kSequenceThreads, 2)
           ? invert_cdf(block, residual, residual, residual.noise.cdf_uniform(),
                        [&](const TileBins& bins) { return weigh(bins.bin(threadIdx.x)); })
           : Order<float>::index(__ldcv(&state->best));
-  sequence.write(stop, token, threadIdx.x, kSequenceThreads);
+  sequence.write(stop, token, threadIdx.x, blockDim.x);
 }
 
 }  // namespace jax_sample::cuda
