@@ -160,5 +160,6 @@ def test_a_vocabulary_of_2_to_the_31():
 
 
 def test_only_the_contract_is_exported():
-    public = {name for name in dir(jax_sample) if not name.startswith("_")}
+    # The subpackage is an attribute only once something has imported it.
+    public = {name for name in dir(jax_sample) if not name.startswith("_")} - {"adapters"}
     assert public == set(jax_sample.__all__) == {*GOOD, "filter_logits", "Logits", "Penalties"}
