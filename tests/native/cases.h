@@ -64,6 +64,9 @@ struct Model {
   int32_t padding = 0;  // tokens at the end of each stored row that are not part of it
 };
 
+// What a result holds before a run. One that a test does not ask for must still hold it afterwards.
+constexpr uint32_t kSpoiled = 0x5a5a5a5a;
+
 // Everything that a problem writes, as words, so that NaNs compare.
 using Results = std::vector<std::vector<uint32_t>>;
 
@@ -146,7 +149,7 @@ class Case {
   template <class T>
   void add_result(Result<T>& result, int32_t width) {
     const size_t words = size_t(width) * problem.batch.rows;
-    result = {static_cast<T*>(memory_.allocate(4 * words)), width};
+    result = {reinterpret_cast<T*>(memory_.copy(std::vector<uint32_t>(words, kSpoiled))), width};
     results_.emplace_back(result.data, words);
   }
 

@@ -51,7 +51,6 @@ static void expect_as_row_by_row(Checks& checks, Case<HostMemory>& job, bool acc
                                  const char* route) {
   const Problem& p = job.problem;
   checks.expect(accepted, "the route accepts the call", p, route);
-  job.take_results();
   for (uint32_t row = 0; row < p.batch.rows; ++row)
     cpu::solve_row(p, row, *cpu::instruction_sets().front().loops);
   const Results wanted = job.take_results();

@@ -47,7 +47,6 @@ void test_tiles(Checks& checks, Job& job) {
 // Rows with no cut to select. The results that were not asked for must stay as they were.
 void test_tiled_routes(Checks& checks, Job& job) {
   Problem& p = job.problem;
-  job.take_results();
   p.top_k = {}, p.top_p = {};
   if (p.task != Task::kCdfOrScore || p.top_n() > cuda::kMostTiledTopN)
     p.top_tokens = {}, p.top_logprobs = {};
@@ -217,7 +216,6 @@ void test_refusals(Checks& checks) {
 void test_loading(Checks& checks) {
   Job job(LogitType::kBFloat16, Task::kSample, 3, 100, 0);
   job.problem.top_k = {}, job.problem.top_p = {}, job.problem.noise = {};
-  job.take_results();
   const Results untouched = job.take_results();
   const cuda::Launcher loader = {job.stream, /*only_load=*/true};
   must(job.sort_plan.run(job.problem, {job.workspace, job.sort_plan.workspace_size()}, loader));

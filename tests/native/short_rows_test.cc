@@ -21,7 +21,6 @@ void test_lanes(Checks& checks, Job& job, const char* what) {
 // Each step takes more away. The results that were not asked for must stay as they were.
 void test_variants(Checks& checks, Job& job) {
   Problem& p = job.problem;
-  job.take_results();
   // A list takes a pass for each token, so the route is meant for short ones.
   p.top_tokens.width = std::min(p.top_tokens.width, 40);
   p.top_logprobs.width = p.top_tokens.width;

@@ -91,7 +91,6 @@ void test_edits(Checks& checks, Runner runner, LogitType type, Task task, uint32
   copy.logits = job.logits(add_edits(job, length)), copy.type = LogitType::kFloat32;
   // Where every token is forbidden, only the handlers tell a NaN from an empty row.
   job.problem.log_total = copy.log_total = {};
-  job.take_results();
   runner.solve(copy);
   const Results wanted = job.take_results();
   runner.solve(job.problem);

@@ -16,8 +16,10 @@ class Distribution {
       : logits_{p, row},
         edits_(p.edits_of(row)),
         scale_(p.row_max.data[row], draw_temperature(p.settings_of(row)), p.vocab.weight_unit),
-        cut_(p.cut_logit ? Order<float>::sort_key(p.cut_logit.data[row], p.cut_index.data[row])
-                         : scale_.finite_cut()),
+        // An invalid row's index is -1, which no sort key can hold.
+        cut_(p.cut_logit
+                 ? Order<float>::sort_key(p.cut_logit.data[row], max(p.cut_index.data[row], 0))
+                 : scale_.finite_cut()),
         log_total_(p.log_total.data[row]) {}
 
   JAX_SAMPLE_INLINE const AnyLogits<float>& unedited() const { return logits_; }

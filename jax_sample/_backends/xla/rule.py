@@ -61,7 +61,7 @@ def _filter(
     kept = _rows.is_possible(candidates.logits, row_max)
     if "top_k" in operands:
         count = jnp.where(settings.top_k > 0, settings.top_k, row.logits.shape[-1])
-        kept &= candidates.prefix(lambda logits: jnp.ones_like(logits, jnp.int32), count)
+        kept &= candidates.among_first(count)
     total = row_sum(jnp.where(kept, jnp.exp(z), 0))
     if "random_val" in operands:
         limit = jnp.minimum(settings.top_p * row_sum(weigh(row.logits)), total)

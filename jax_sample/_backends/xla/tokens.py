@@ -29,6 +29,9 @@ class FirstTokens:
     def index_at(self, positions: jax.Array) -> jax.Array:
         return take(self.index, positions)
 
+    def among_first(self, count: jax.Array) -> jax.Array:
+        return token_indices(self.logits) < count
+
     def prefix(self, weigh: Weigh, threshold: jax.Array) -> jax.Array:
         weights = weigh(self.logits)
         before = jnp.cumsum(weights, -1, dtype=weights.dtype) - weights
@@ -56,6 +59,9 @@ class Row:
         keys = ordered_keys(self.logits)
         keys = jnp.where(jnp.isnan(self.logits), ~jnp.zeros_like(keys), keys)
         return logit_of_key(keys.max(-1, keepdims=True), self.logits.dtype)
+
+    def among_first(self, count: jax.Array) -> jax.Array:
+        return self.prefix(lambda logits: jnp.ones_like(logits, jnp.int32), count)
 
     def prefix(self, weigh: Weigh, threshold: jax.Array) -> jax.Array:
         """Whether less than `threshold` of weight is ranked before each token."""
