@@ -14,6 +14,8 @@ from ._uint64 import Uint64
 _MANY_DRAWS = 40
 # From this many, a Gumbel draw selects the row's cut once. Fewer run side by side on a GPU anyway.
 _MANY_GUMBEL_DRAWS = 1024
+# Each of those draws then goes through the whole row, which is cheap only if the row is short.
+_MOST_SHORT_ROW_TOKENS = 2048
 
 
 def solve(operands: Arrays, request: Request) -> Arrays:
@@ -70,7 +72,9 @@ def without_replacement(operands: Arrays, request: Request) -> jax.Array:
 def _repeats_a_selection(operands: Arrays, request: Request, repeats: Repeats) -> bool:
     selects = not request.all_greedy and not operands.keys().isdisjoint({"top_k", "top_p"})
     is_many = not jax.export.is_symbolic_dim(repeats.count) and repeats.count >= _MANY_GUMBEL_DRAWS
-    return selects and is_many and request.results == ("token",) and request.vocab_axis is None
+    is_plain = request.results == ("token",) and request.vocab_axis is None
+    vocab = operands["logits"].shape[-1]
+    return selects and is_many and is_plain and vocab <= _MOST_SHORT_ROW_TOKENS
 
 
 def _draw_after_one_selection(operands: Arrays, request: Request) -> Arrays:

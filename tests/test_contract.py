@@ -125,7 +125,7 @@ def test_many_draws_from_long_tailed_rows(route, mode, top_p):
 @pytest.mark.parametrize("temperature_last", [False, True])
 @pytest.mark.parametrize("soft_cap", [None, 4.0])
 def test_draws_that_share_one_selection(implementation, soft_cap, temperature_last):
-    """From 1,024 draws a row, the filters are applied once for all of them."""
+    """From 1,024 draws of a short row, the filters are applied once for all of them."""
     rng, shape = np.random.default_rng(0), (1024, 12)
     logits = Logits(support.hard_rows(rng, 12, 75), soft_cap=soft_cap, bias=([3], [2.0]))
     options = support.mixed_filters(rng, 12, 75) | {"bitmask": support.random_bitmask(rng, 12, 75)}
