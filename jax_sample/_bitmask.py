@@ -42,10 +42,12 @@ def unpack(bitmask: jax.Array, vocab: int) -> jax.Array:
 
 def allows(bitmask: jax.Array, tokens: jax.Array) -> jax.Array:
     """The bits of any tokens. The arrays have one rank, and their batch axes broadcast."""
-    # One word of zeros stands for all those past the end.
-    words = jnp.pad(bitmask, [(0, 0)] * (bitmask.ndim - 1) + [(0, 1)])
-    word = jnp.take_along_axis(words, tokens >> 5, -1, mode="clip")
-    return word >> (tokens & 31) & 1 == 1
+    # Padding the mask instead would make shards exchange words, if XLA has split it like the row.
+    exists = (tokens >= 0) & (tokens >> 5 < bitmask.shape[-1])
+    if bitmask.shape[-1] == 0:
+        return exists
+    word = jnp.take_along_axis(bitmask, tokens >> 5, -1, mode="clip")
+    return exists & (word >> (tokens & 31) & 1 == 1)
 
 
 def distinct(tokens: jax.Array, vocab: int) -> tuple[jax.Array, jax.Array]:
