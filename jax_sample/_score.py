@@ -92,7 +92,7 @@ def _score(operands: Arrays, request: Request) -> Score:
     tokens = operands.pop("tokens")
     count = tokens.shape[-1] if tokens.ndim > len(request.batch) else 1
     # The primitive needs a token even where K is 0.
-    listed = jnp.zeros((*request.batch, 1), jnp.int32) if count == 0 else jnp.maximum(tokens, 0)
+    listed = jnp.zeros((*request.batch, 1), jnp.int32) if count == 0 else tokens
     listed = listed if listed.ndim > len(request.batch) else listed[..., None]
     results = _scoring.solve(operands | {"scored_tokens": listed}, request)
 

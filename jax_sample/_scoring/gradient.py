@@ -31,11 +31,10 @@ def stand_ins(operands: Arrays, request: Request, columns: Columns, results: Arr
     stored, everywhere = operands["logits"], _rows.token_indices(operands["logits"])
     valid = ~jnp.isnan(results["row_max"])[..., None]
 
-    def saved(name: str) -> jax.Array:
-        return jnp.where(valid, results[name][..., None], 0)
+    def saved(name: str, if_invalid: float = 0) -> jax.Array:
+        return jnp.where(valid, results[name][..., None], if_invalid)
 
-    def z_of(masked: jax.Array, positions: jax.Array, counts: jax.Array) -> jax.Array:
-        kept = valid & counts
+    def z_of(masked: jax.Array, positions: jax.Array, kept: jax.Array) -> jax.Array:
         if request.kind == "filtered":  # Then the part is always a whole row.
             kept &= _rows.before_cut(masked, positions, results)
         logits = _rows.capped(masked, request)
@@ -45,7 +44,8 @@ def stand_ins(operands: Arrays, request: Request, columns: Columns, results: Arr
 
     def sums_over(z: jax.Array) -> Arrays:
         # On a GPU, arithmetic limits the backward pass, and `maximum` has a costlier derivative.
-        logprobs = z - saved("log_total")
+        # An infinite total leaves an invalid row no probability, at no cost for each token.
+        logprobs = z - saved("log_total", if_invalid=jnp.inf)
         logprobs = jnp.where(logprobs > _LEAST_LOGPROB, logprobs, _LEAST_LOGPROB)
         p = jnp.exp(logprobs)
         sums = {"log_total": p.sum(-1)}
