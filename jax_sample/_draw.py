@@ -14,8 +14,9 @@ from ._uint64 import Uint64
 _MANY_DRAWS = 40
 # From this many, a Gumbel draw selects the row's cut once. Fewer run side by side on a GPU anyway.
 _MANY_GUMBEL_DRAWS = 1024
-# Each of those draws then goes through the whole row, which is cheap only if the row is short.
-_MOST_SHORT_ROW_TOKENS = 2048
+# Each of those draws then goes through the row's first k tokens, or else through the whole row.
+# That is cheap only if they are few.
+_MOST_CANDIDATES = 2048
 
 
 def solve(operands: Arrays, request: Request) -> Arrays:
@@ -30,7 +31,7 @@ def solve(operands: Arrays, request: Request) -> Arrays:
     if searches:
         draw = _search_running_sums
     elif _repeats_a_selection(operands, request, repeats):
-        draw = _draw_after_one_selection
+        draw = _draw_among_first_tokens if request.top_k_bound else _draw_among_kept_tokens
     else:
         draw = _primitive.solve if request.vocab_axis is None else split_draw.solve
 
@@ -73,11 +74,30 @@ def _repeats_a_selection(operands: Arrays, request: Request, repeats: Repeats) -
     selects = not request.all_greedy and not operands.keys().isdisjoint({"top_k", "top_p"})
     is_many = not jax.export.is_symbolic_dim(repeats.count) and repeats.count >= _MANY_GUMBEL_DRAWS
     is_plain = request.results == ("token",) and request.vocab_axis is None
-    vocab = operands["logits"].shape[-1]
-    return selects and is_many and is_plain and vocab <= _MOST_SHORT_ROW_TOKENS
+    candidates = request.top_k_bound or operands["logits"].shape[-1]
+    return selects and is_many and is_plain and candidates <= _MOST_CANDIDATES
 
 
-def _draw_after_one_selection(operands: Arrays, request: Request) -> Arrays:
+def _draw_among_first_tokens(operands: Arrays, request: Request) -> Arrays:
+    """Every draw gives the row's kept tokens the noise that they have in the whole row."""
+    rows = _source.without(operands, "key", "noise_place")
+    results, vocab = ("row_max", "top_tokens", "num_kept"), operands["logits"].shape[-1]
+    listing = request.on_rows(Repeats.of(operands, request).rows, *results)
+    found = _primitive.solve(rows, listing.but(top_n=min(request.top_k_bound or vocab, vocab)))
+    is_kept = _rows.token_indices(found["top_tokens"]) < found["num_kept"][..., None]
+    # In order of index, so that the lower token wins a tie. An invalid row has only -1.
+    tokens = jnp.sort(jnp.where(is_kept, found["top_tokens"], -1))
+    logits = _rows.capped(_rows.masked_logits_at(rows, request, tokens), request)
+    logits = jnp.where(tokens >= 0, logits, -jnp.inf)
+    z = _rows.scaled(
+        logits, logits.max(-1, keepdims=True), _rows.Settings.of(rows).draw_temperature
+    )
+    scores = z + request.noise.gumbel(operands["key"], request.noise_place(operands), tokens, vocab)
+    winner = jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)[..., None]
+    return {"token": jnp.broadcast_to(_rows.take(tokens, winner)[..., 0], request.batch)}
+
+
+def _draw_among_kept_tokens(operands: Arrays, request: Request) -> Arrays:
     """The kept tokens become a bitmask, under which the draws need no filter."""
     rows = _source.without(operands, "key", "noise_place")
     of_rows = request.on_rows(Repeats.of(operands, request).rows, *_rows.cut_results(request))

@@ -122,10 +122,10 @@ def test_many_draws_from_long_tailed_rows(route, mode, top_p):
     assert_same(tokens, categorical(key(2), filtered, shape=(300, 3), mode=mode))
 
 
-@pytest.mark.parametrize("temperature_last", [False, True])
-@pytest.mark.parametrize("soft_cap", [None, 4.0])
-def test_draws_that_share_one_selection(implementation, soft_cap, temperature_last):
-    """From 1,024 draws of a short row, the filters are applied once for all of them."""
+@pytest.mark.parametrize(("soft_cap", "temperature_last"), [(None, False), (4.0, True)])
+@pytest.mark.parametrize("top_k", ["traced", 5, 70])
+def test_draws_that_share_one_selection(implementation, soft_cap, temperature_last, top_k):
+    """From 1,024 draws of a short row or under a small k, the filters are applied only once."""
     rng, shape = np.random.default_rng(0), (1024, 12)
     logits = Logits(support.hard_rows(rng, 12, 75), soft_cap=soft_cap, bias=([3], [2.0]))
     options = support.mixed_filters(rng, 12, 75) | {"bitmask": support.random_bitmask(rng, 12, 75)}
@@ -134,6 +134,8 @@ def test_draws_that_share_one_selection(implementation, soft_cap, temperature_la
         "temperature_last": temperature_last,
         "implementation": implementation,
     }
+    if top_k != "traced":
+        options["top_k"] = top_k
     filtered = np.array(filter_logits(logits, **options))
     is_valid = ~np.isnan(filtered).any(-1)
     expected = np.where(is_valid, categorical(key(2), filtered, shape=shape), -1)
