@@ -168,9 +168,14 @@ void test_steps(Checks& checks, LogitType type, cuda::LaunchOverrides shape, boo
         test_lists_in_any_order(checks, runner, type, task, kStyles, vocab, ++seed);
       const Results got = run_verification(checks, runner, type, rows / 2, vocab, ++seed);
       const Results wanted = run_verification(checks, CpuRunner{}, type, rows / 2, vocab, seed);
-      // The two kinds of hardware round differently, which can move a draw where it is close.
-      checks.expect(got[1] == wanted[1] && share_that_differs(got[0], wanted[0]) <= 0.04,
-                    "a verification equals the CPU's", {}, "seed " + std::to_string(seed));
+      // The two kinds of hardware round differently. In a long, flat row that often moves a cdf
+      // draw to a neighbouring token. Anything else takes a close call, which is rare.
+      int far = 0;
+      for (size_t at = 0; at < got[0].size(); ++at) {
+        far += std::abs(int32_t(got[0][at] - wanted[0][at])) > vocab / 10000;
+      }
+      checks.expect(got[1] == wanted[1] && far <= 1, "a verification equals the CPU's", {},
+                    "seed " + std::to_string(seed) + ", " + std::to_string(far) + " tokens moved");
     }
   }
 }

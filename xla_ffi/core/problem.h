@@ -93,7 +93,8 @@ struct Problem : Options, Buffers {
 
   template <bool kFlat = false>
   JAX_SAMPLE_INLINE Bitmask bitmask_of(uint32_t row) const {
-    const auto* words = bitmask ? row_of<kFlat>(bitmask, row, bitmask.width) : nullptr;
+    // An absent operand has no axes, so this needs no branch to give a null pointer.
+    const int32_t* words = row_of<kFlat>(bitmask, row, bitmask.width);
     return {reinterpret_cast<const uint32_t*>(words), bitmask.width};
   }
 

@@ -9,18 +9,21 @@
 
 namespace jax_sample {
 
-// The target's or the draft's distribution at one position.
+// The target's or the draft's distribution at one position. It is complete after read_statistics.
 class Distribution {
  public:
   JAX_SAMPLE_INLINE Distribution(const Problem& p, uint32_t row)
       : logits_{p, row},
         edits_(p.edits_of(row)),
-        scale_(p.row_max.data[row], draw_temperature(p.settings_of(row)), p.vocab.weight_unit),
-        // An invalid row's index is -1, which no sort key can hold.
-        cut_(p.cut_logit
-                 ? Order<float>::sort_key(p.cut_logit.data[row], max(p.cut_index.data[row], 0))
-                 : scale_.finite_cut()),
-        log_total_(p.log_total.data[row]) {}
+        scale_(0, draw_temperature(p.settings_of(row)), p.vocab.weight_unit) {}
+
+  JAX_SAMPLE_INLINE void read_statistics(const Problem& p, uint32_t row) {
+    scale_.maximum = p.row_max.data[row], log_total_ = p.log_total.data[row];
+    // An invalid row's index is -1, which no sort key can hold.
+    cut_ = p.cut_logit
+               ? Order<float>::sort_key(p.cut_logit.data[row], max(p.cut_index.data[row], 0))
+               : scale_.finite_cut();
+  }
 
   JAX_SAMPLE_INLINE const AnyLogits<float>& unedited() const { return logits_; }
   JAX_SAMPLE_INLINE const Edits& edits() const { return edits_; }
@@ -29,16 +32,18 @@ class Distribution {
   JAX_SAMPLE_INLINE float log_total() const { return log_total_; }
   JAX_SAMPLE_INLINE bool is_valid() const { return scale_.maximum == scale_.maximum; }
 
-  // A token's final logit, or -inf if it is not kept or not in the row.
-  JAX_SAMPLE_INLINE float kept_logit(int32_t token) const {
+  // A token's final logit, or -inf if it is not in the row. This needs no statistics.
+  JAX_SAMPLE_INLINE float logit(int32_t token) const {
     if (!logits_.has(token)) return -kInfinity;
     const float unedited = logits_.at(token);
-    const float logit = edits_.has(token) ? edits_.value(token) : unedited;
-    return Order<float>::sort_key(logit, token) >= cut_ ? logit : -kInfinity;
+    return edits_.has(token) ? edits_.value(token) : unedited;
   }
 
-  JAX_SAMPLE_INLINE float logprob(int32_t token) const {
-    return scale_.z(kept_logit(token)) - log_total_;
+  // The same, but -inf too if the token is not kept.
+  JAX_SAMPLE_INLINE float kept_logit(int32_t token) const { return if_kept(logit(token), token); }
+
+  JAX_SAMPLE_INLINE float logprob(float logit, int32_t token) const {
+    return scale_.z(if_kept(logit, token)) - log_total_;
   }
 
   // This is 1 for the row's maximum.
@@ -47,17 +52,19 @@ class Distribution {
   }
 
  private:
+  JAX_SAMPLE_INLINE float if_kept(float logit, int32_t token) const {
+    return Order<float>::sort_key(logit, max(token, 0)) >= cut_ ? logit : -kInfinity;
+  }
+
   AnyLogits<float> logits_;
   Edits edits_;
   Scale<float> scale_;
-  SortKeyOf<float> cut_;
-  float log_total_;
+  SortKeyOf<float> cut_ = 0;
+  float log_total_ = 0;
 };
 
 class Sequence {
  public:
-  enum class Verdict { kAccepted, kStop, kInvalid };
-
   JAX_SAMPLE_INLINE Sequence(const Verification& v, uint32_t number)
       : v_(v), number_(number), settings_(v.sequences.settings_of(number)) {}
 
@@ -73,24 +80,7 @@ class Sequence {
     return uint32_t(token) < v_.target.vocab.row_stride ? token : -1;
   }
 
-  // This needs the statistics of the position's target row and, if a token was drafted, of its
-  // draft row.
-  JAX_SAMPLE_INLINE Verdict judge(uint32_t at) const {
-    const Distribution target(v_.target, target_row(at));
-    const int32_t token = drafted(at);
-    if (!target.is_valid()) return Verdict::kInvalid;
-    if (token < 0) return Verdict::kStop;
-    float log_q = 0;
-    if (v_.draft.logits) {
-      const Distribution draft(v_.draft, draft_row(at));
-      if (!draft.is_valid()) return Verdict::kInvalid;
-      log_q = draft.logprob(token);
-    }
-    const float u = noise(0, length()).uniform(at);
-    const bool accepted = log_q > -kInfinity && u < accurate_exp(target.logprob(token) - log_q);
-    return accepted ? Verdict::kAccepted : Verdict::kStop;
-  }
-
+  JAX_SAMPLE_INLINE float uniform(uint32_t at) const { return noise(0, length()).uniform(at); }
   JAX_SAMPLE_INLINE Noise last_draws_noise() const { return noise(1, v_.target.vocab.noise_width); }
 
   // `stop` is -1 for an invalid sequence.
@@ -115,6 +105,48 @@ class Sequence {
   const Settings settings_;
 };
 
+// One position of a sequence. The constructor does all that needs no statistics, so that a GPU can
+// run it while they are still being made.
+class Position {
+ public:
+  enum class Verdict { kAccepted, kStop, kInvalid };
+
+  JAX_SAMPLE_INLINE Position(const Sequence& sequence, uint32_t at)
+      : token(sequence.drafted(at)),
+        has_draft_row(token >= 0 && sequence.verification().draft.logits),
+        target(sequence.verification().target, sequence.target_row(at)),
+        draft(has_draft_row ? Distribution(sequence.verification().draft, sequence.draft_row(at))
+                            : target),
+        sequence_(sequence),
+        at_(at),
+        target_logit_(target.logit(token)),
+        draft_logit_(draft.logit(token)),
+        uniform_(sequence.uniform(at)) {}
+
+  // This reads the statistics of the target's row, and of the draft's if there is one.
+  JAX_SAMPLE_INLINE Verdict judge() {
+    const Verification& v = sequence_.verification();
+    target.read_statistics(v.target, sequence_.target_row(at_));
+    if (has_draft_row) draft.read_statistics(v.draft, sequence_.draft_row(at_));
+    if (!target.is_valid() || !draft.is_valid()) return Verdict::kInvalid;
+    if (token < 0) return Verdict::kStop;
+    const float log_p = target.logprob(target_logit_, token);
+    const float log_q = has_draft_row ? draft.logprob(draft_logit_, token) : 0;
+    const bool accepted = log_q > -kInfinity && uniform_ < accurate_exp(log_p - log_q);
+    return accepted ? Verdict::kAccepted : Verdict::kStop;
+  }
+
+  const int32_t token;  // the drafted one, or -1
+  const bool has_draft_row;
+  Distribution target;
+  Distribution draft;  // a valid stand-in that means nothing, unless has_draft_row
+
+ private:
+  const Sequence& sequence_;
+  const uint32_t at_;
+  const float target_logit_, draft_logit_, uniform_;
+};
+
 // The last draw, from max(p - q, 0). Its weights are on the target's scale and are never more than
 // the target's own, so all of a Draw's bounds on a score hold for it too. It does not point into
 // the Verification, so one kernel can leave it for the next.
@@ -125,16 +157,21 @@ class Residual : public Draw {
     return Order<float>::at_least(-104 + Noise::kLeast);
   }
 
-  JAX_SAMPLE_INLINE Residual(const Sequence& sequence, uint32_t stop)
-      : target(sequence.verification().target, sequence.target_row(stop)),
-        size(sequence.verification().target.vocab.size),
-        rejected_(sequence.drafted(stop)),
-        has_draft_row_(rejected_ >= 0 && sequence.verification().draft.logits),
-        draft_(has_draft_row_
-                   ? Distribution(sequence.verification().draft, sequence.draft_row(stop))
-                   : target),
+  // The position must have been judged.
+  JAX_SAMPLE_INLINE Residual(const Position& stop, const Noise& last_draws_noise)
+      : target(stop.target),
+        size(target.unedited().size),
+        rejected_(stop.token),
+        has_draft_row_(stop.has_draft_row),
+        draft_(stop.draft),
         to_targets_scale_(accurate_exp(target.log_total() - draft_.log_total())) {
-    scale = target.scale(), noise = sequence.last_draws_noise();
+    scale = target.scale(), noise = last_draws_noise;
+  }
+
+  static JAX_SAMPLE_INLINE Residual at(const Sequence& sequence, uint32_t stop) {
+    Position position(sequence, stop);
+    position.judge();
+    return {position, sequence.last_draws_noise()};
   }
 
   // From now on the draw is from the target itself. That is the rule when p - q leaves nothing.

@@ -52,11 +52,11 @@ void verify_sequence(const Verification& v, uint32_t number, const Loops& loops)
     solve_row(v.target, sequence.target_row(at), loops);
     if (v.draft.logits && sequence.drafted(at) >= 0)
       solve_row(v.draft, sequence.draft_row(at), loops);
-    const Sequence::Verdict verdict = sequence.judge(at);
-    if (verdict == Sequence::Verdict::kInvalid) return sequence.write(-1, -1, 0, 1);
-    if (verdict == Sequence::Verdict::kStop) break;
+    const Position::Verdict verdict = Position(sequence, at).judge();
+    if (verdict == Position::Verdict::kInvalid) return sequence.write(-1, -1, 0, 1);
+    if (verdict == Position::Verdict::kStop) break;
   }
-  Residual residual(sequence, at);
+  Residual residual = Residual::at(sequence, at);
   const auto draw = [&] {
     return v.tile_weights ? invert_cdf(v, number, residual)
                           : draw_by_noise(v, sequence.target_row(at), residual, loops);

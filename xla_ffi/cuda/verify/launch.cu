@@ -7,6 +7,9 @@
 namespace jax_sample::cuda {
 namespace {
 
+// How much work `draw_in_tiles` hands to each SM. Both were tuned on an H100.
+constexpr uint32_t kWarpsPerSm = 48, kBlocksPerSm = 72;
+
 Status verify_in_one_kernel(const Verification& v, const Device& device, const Launcher& launcher) {
   // Each lane repeats the steps before the draw, so a large batch gives each at least 16 tokens.
   const uint64_t sequences = v.sequences.batch.rows;
@@ -21,16 +24,22 @@ Status verify_in_one_kernel(const Verification& v, const Device& device, const L
 Status verify_in_tiles(const Verification& v, const Device& device, bool early,
                        const Launcher& launcher) {
   const uint32_t sequences = v.sequences.batch.rows;
+  // While the chip has room, several warps share a tile. A cdf draw needs each tile's whole weight.
+  uint32_t log2_shares = 0;
+  const uint64_t tiles = uint64_t(sequences) * v.tiles;
+  while (!v.tile_weights && log2_shares < 3 && tiles << log2_shares <= device.sms * kWarpsPerSm)
+    ++log2_shares;
   // A warp gets several tiles only once there are enough warps to fill the chip a few times over.
-  const uint32_t most_blocks = (v.tiles - 1) / kResidualWarps + 1;
-  const uint32_t blocks = std::clamp<uint32_t>(device.sms * 24 / sequences, 1, most_blocks);
-  const bool few = sequences <= 2u * device.sms;
-  Launch by_sequence = {sequences, 1, few ? kMostSequenceThreads : kLeastBlockThreads};
+  const uint32_t most_blocks = ((v.tiles << log2_shares) - 1) / kResidualWarps + 1;
+  const uint32_t blocks =
+      std::clamp<uint32_t>(device.sms * kBlocksPerSm / sequences, 1, most_blocks);
+  const bool has_an_sm_each = sequences <= device.sms;
+  Launch by_sequence = {sequences, 1, has_an_sm_each ? kMostSequenceThreads : kLeastBlockThreads};
   Launch by_tile = {sequences * blocks, 1, kResidualWarps * kWarp};
   by_sequence.early = by_tile.early = early;
   JAX_SAMPLE_TRY(launcher.launch("finding the stops", address_of(find_stops), by_sequence, v));
-  JAX_SAMPLE_TRY(
-      launcher.launch("drawing from the residual", address_of(draw_in_tiles), by_tile, v, blocks));
+  JAX_SAMPLE_TRY(launcher.launch("drawing from the residual", address_of(draw_in_tiles), by_tile, v,
+                                 blocks, log2_shares));
   return launcher.launch("writing the tokens", address_of(write_tokens), by_sequence, v);
 }
 

@@ -18,13 +18,13 @@ __global__ void __launch_bounds__(kShortSequenceThreads)
 
   const Sequence sequence(v, number);
   uint32_t stop = 0;
-  Sequence::Verdict verdict;
+  Position::Verdict verdict;
 #pragma unroll 1
-  while ((verdict = sequence.judge(stop)) == Sequence::Verdict::kAccepted) ++stop;
-  if (verdict == Sequence::Verdict::kInvalid) return sequence.write(-1, -1, lane, lanes);
+  while ((verdict = Position(sequence, stop).judge()) == Position::Verdict::kAccepted) ++stop;
+  if (verdict == Position::Verdict::kInvalid) return sequence.write(-1, -1, lane, lanes);
 
   // The second round is for an empty residual.
-  Residual residual(sequence, stop);
+  Residual residual = Residual::at(sequence, stop);
   Candidate best = Residual::worst();
 #pragma unroll 1
   for (int round = 0; round < 2 && best == Residual::worst(); ++round, residual.ignore_draft()) {
