@@ -6,15 +6,19 @@
 #include <cstdint>
 #include <cstring>
 
-// Inlining is forced on the host too: cpu/loops.cc is compiled once per instruction set, and the
-// linker must never pick an AVX copy of a shared function for the baseline.
 #ifdef __CUDACC__
 #define JAX_SAMPLE_INLINE __device__ __forceinline__
 #define JAX_SAMPLE_ANYWHERE __host__ __device__ __forceinline__
 // For a loop that a GPU's thread runs once or twice, where unrolling would only add a division.
 #define JAX_SAMPLE_NO_UNROLL _Pragma("unroll 1")
 #else
+#ifdef JAX_SAMPLE_LOOPS
+// cpu/loops.cc is compiled once per instruction set. It must leave no copy of a shared function, or
+// the linker could pick an AVX one for the baseline.
 #define JAX_SAMPLE_INLINE inline __attribute__((always_inline))
+#else
+#define JAX_SAMPLE_INLINE inline
+#endif
 #define JAX_SAMPLE_ANYWHERE JAX_SAMPLE_INLINE
 #define JAX_SAMPLE_NO_UNROLL
 #endif
