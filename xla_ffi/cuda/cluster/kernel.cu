@@ -34,8 +34,8 @@ JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settin
 
 template <class Source, Task kTask>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    sample_rows(const __grid_constant__ SettingsSources sources,
-                const __grid_constant__ Problem problem, const ReadAhead ahead) {
+    sample_rows(const __grid_constant__ SettingsSources sources, const ReadAhead ahead,
+                const __grid_constant__ Problem problem) {
   __shared__ StaticShared shared;
   __shared__ SharedSettings fetched;
   const Settings& settings = fetched.settings;

@@ -69,8 +69,8 @@ Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
   shape.cluster_blocks = launch.blocks_y;
   launch.clustered = launch.blocks_y > 1;
   return launcher.launch("launching the fused kernel", kernel.function, launch,
-                         SettingsSources::of(problem), problem,
-                         choose_read_ahead(problem, row_bytes, shape, limits));
+                         SettingsSources::of(problem),
+                         choose_read_ahead(problem, row_bytes, shape, limits), problem);
 }
 
 }  // namespace jax_sample::cuda

@@ -42,7 +42,10 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
                                        const DeviceLimits& device) {
   const int64_t rows = p.batch.rows, sms = device.sms;
   // A short row has too little work to share among more threads.
-  if (p.vocab.size <= 2048 && p.top_n() <= 128) return {128, 1};
+  // But while the chip has room, a longer list spares it rounds of radix selection.
+  if (p.vocab.size <= 2048 && p.top_n() <= 128) {
+    return {p.vocab.size > 128 && rows <= sms ? 256 : 128, 1};
+  }
   const Work work = likely_work(p);
   const bool sparse = work == Work::kSparse, many_rows = rows > sms;
   const bool long_rows = row_bytes > 256 << 10, lists = p.top_k || p.task != Task::kSample;

@@ -10,25 +10,32 @@ namespace jax_sample::cuda {
 template <class Key>
 JAX_SAMPLE_INLINE void sort_by_counting(const Key* unsorted, uint32_t count, int lane_bits,
                                         Key* sorted) {
+  // Loads from shared memory limit this loop, so each takes two keys.
+  struct alignas(16) Pair {
+    Key first, second;
+  };
   const uint32_t lanes = 1 << lane_bits, item = thread_number() >> lane_bits;
   const Key key = item < count ? unsorted[item] : 0;
   uint32_t ahead = 0;
   if (item < count) {
 #pragma unroll 4
-    for (uint32_t other = thread_number() & (lanes - 1); other < count; other += lanes) {
-      ahead += unsorted[other] > key;
+    for (uint32_t at = thread_number() & (lanes - 1); at < count / 2; at += lanes) {
+      const Pair others = reinterpret_cast<const Pair*>(unsorted)[at];
+      ahead += (others.first > key) + (others.second > key);
     }
   }
   for (uint32_t step = 1; step < lanes; step *= 2) ahead += __shfl_xor_sync(kAllLanes, ahead, step);
-  if (item < count && (thread_number() & (lanes - 1)) == 0) sorted[ahead] = key;
+  if (item >= count || (thread_number() & (lanes - 1)) != 0) return;
+  sorted[ahead + (count % 2 && unsorted[count - 1] > key)] = key;
 }
 
-// A bitonic network over the whole block. Keys cross between warps through `sorted`.
+// A bitonic network, as wide as the least power of two that holds the keys. They cross between
+// warps through `sorted`.
 JAX_SAMPLE_INLINE void sort_by_network(const uint64_t* unsorted, uint32_t count, uint64_t* sorted) {
   const uint32_t thread = thread_number();
   uint64_t key = thread < count ? unsorted[thread] : 0;
 #pragma unroll 1
-  for (uint32_t run = 2; run <= blockDim.x; run *= 2) {
+  for (uint32_t run = 2; run < 2 * count; run *= 2) {
 #pragma unroll 1
     for (uint32_t distance = run / 2; distance; distance /= 2) {
       uint64_t other;

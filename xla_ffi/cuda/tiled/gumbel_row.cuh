@@ -93,18 +93,31 @@ class GumbelRow : public TiledRow<Source, kDrawThreads> {
   int32_t winner_;
 };
 
+// With as many blocks as an SM can hold, a thousand rows take one wave. Only the data-centre
+// cards hold eight.
+template <Task kTask>
+constexpr int kReductionsPerSm =
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+    kTask == Task::kSample ? 8 : 5;
+#else
+    4;
+#endif
+
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kDrawThreads)
+__global__ void __launch_bounds__(kDrawThreads, kReductionsPerSm<kTask>)
     reduce_draws(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
   const uint32_t number = blockIdx.x;
-  const Settings settings = problem.settings_of</*kFlat=*/true>(number);
+  Settings settings = problem.settings_of</*kFlat=*/true>(number);
+  settings.random_val = Settings{}.random_val;  // This route has none, so it need not look.
   GumbelRow<Source, kTask> row(grid, problem, number, settings, storage);
   if (__builtin_expect(
           kTask == Task::kSample && row.winner() >= 0 && is_valid(settings, row.maximum()), true)) {
     if (threadIdx.x == 0) problem.token.set(number, row.winner());
     return;
   }
+  // Few rows come this far for a token alone, so the others keep no registers for their settings.
+  if (kTask == Task::kSample) settings = problem.settings_of</*kFlat=*/true>(opaque(number));
   Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
 }
 
