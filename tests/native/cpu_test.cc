@@ -62,10 +62,11 @@ static void expect_as_row_by_row(Checks& checks, Case<HostMemory>& job, bool acc
 
 static void test_short_rows(Checks& checks, LogitType type, Task task, Model model, uint32_t seed) {
   if (task == Task::kRandomSample) return;
-  for (const int32_t vocab : {1, 2, 7, 16, 33, 64}) {
+  for (const int32_t vocab : {1, 2, 7, 16, 32, 33, 64}) {
     Case<HostMemory> job(type, task, 2000 + vocab, vocab, ++seed, model);
     Problem& p = job.problem;
-    p.top_k = {}, p.top_p = {}, p.scored_ranks = {};
+    p.scored_ranks = {};
+    if (task != Task::kSample || vocab % 2 == 1 || vocab > 32) p.top_k = {}, p.top_p = {};
     if (task != Task::kSample) p.min_p = {};
     if (task != Task::kCdfOrScore) p.noise = {NoiseMode::kLow, 23u + vocab % 2};
     if (task == Task::kCdfOrScore && vocab > 16) p.key = {}, p.token = {}, p.logprob = {};

@@ -6,12 +6,14 @@
 namespace jax_sample {
 
 #ifndef __CUDACC__
-// 2^x for x <= 0, within 2e-7. Scalars and vectors of any width run the same operations, so they
-// agree bit for bit.
+// A weight this small rounds to 0, so exponents are raised to it.
+constexpr float kLeastExponent = -100;
+
+// 2^x for x from kLeastExponent to 0, within 2e-7. Scalars and vectors of any width run the same
+// operations, so they agree bit for bit.
 template <class Floats, class Words>
 JAX_SAMPLE_INLINE Floats exp2_series(Floats x) {
   constexpr float kRounder = 0x1.8p23f;
-  x = x > -100.0f ? x : -100.0f;
   const Floats rounded = x + kRounder;
   const Floats f = x - (rounded - kRounder);
   Floats power = f * 1.5403530e-4f + 1.3333558e-3f;
@@ -34,7 +36,10 @@ JAX_SAMPLE_INLINE float fast_exp2(float x) {
   return x;
 }
 #else
-JAX_SAMPLE_INLINE float fast_exp2(float x) { return exp2_series<float, uint32_t>(x); }
+JAX_SAMPLE_INLINE float fast_exp2(float x) {
+  return exp2_series<float, uint32_t>(x > kLeastExponent ? x : kLeastExponent);
+}
+
 JAX_SAMPLE_INLINE float reciprocal(float x) { return 1 / x; }
 
 JAX_SAMPLE_INLINE float fma_rounded_up(float a, float b, float c) {

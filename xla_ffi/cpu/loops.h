@@ -44,6 +44,7 @@ struct TypedLoops {
   void (*transform)(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out);
   // Raises maxima[i] to tile[i]. Returns whether the tile has a NaN.
   bool (*update_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
+  Signed<Logit> (*greatest)(const Signed<Logit>* maxima, int32_t size);
   // Writes the offsets of the tokens that reach `threshold`, and returns their number.
   int32_t (*collect)(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16_t* offsets);
   // Sums over the tokens above `value`, and those equal to it up to offset `last`. The surprisal is

@@ -36,8 +36,9 @@ void sum_rows(RowGroup& group, float unit, bool with_surprisal) {
   for (int32_t token = 0; token < group.vocab; ++token) {
     float exponents[kRows], weights[kRows];
     for (int32_t row = 0; row < kRows; row += kLanes) {
-      const Floats exponent = log2_weights(group, group.softmax_scales, token, row);
-      store(exponents + row, exponent > -100.0f ? exponent : -100.0f);
+      Floats exponent = log2_weights(group, group.softmax_scales, token, row);
+      exponent = exponent > kLeastExponent ? exponent : kLeastExponent;
+      store(exponents + row, exponent);
       store(weights + row, exp2_series<Floats, Words>(exponent) * unit);
     }
     for (int32_t row = 0; row < kRows; ++row) total[row] += round_weight(weights[row]);

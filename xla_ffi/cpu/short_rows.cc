@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/rule.h"
+#include "core/sorted_row.h"
 #include "cpu/one_thread.h"
 
 namespace jax_sample::cpu {
@@ -56,7 +57,7 @@ class GroupRow : public OneThread {
       emit(position, last = best_under(last));
   }
 
- private:
+ protected:
   SortKey key_of(int32_t token) const { return Order<float>::sort_key(at(token), token); }
 
   SortKey best_under(SortKey limit) const {
@@ -71,12 +72,48 @@ class GroupRow : public OneThread {
   PlainRowState<float> state_;
 };
 
+// The same row in order, for a draw under top-k or top-p.
+class SortedGroupRow : public GroupRow {
+ public:
+  // Ranking compares every pair of tokens, which pays only up to this many.
+  static constexpr int32_t kMostVocab = 32;
+  static constexpr bool kSelects = true;
+
+  using GroupRow::GroupRow;
+
+  template <class Then>
+  int32_t with_top_k(int32_t top_k, const Scale<float>& scale, bool /*last_use*/, Then then) {
+    const int32_t vocab = group_.vocab;
+    SortKey unsorted[kMostVocab], keys[kMostVocab];
+    for (int32_t token = 0; token < vocab; ++token) unsorted[token] = key_of(token);
+    // A token's place is the number of tokens before it. Unlike a sort, this has no branch that the
+    // CPU could mispredict.
+    for (int32_t token = 0; token < vocab; ++token) {
+      int32_t place = 0;
+      for (int32_t other = 0; other < vocab; ++other) place += unsorted[other] > unsorted[token];
+      keys[place] = unsorted[token];
+    }
+    Weight running[kMostVocab], total = 0;
+    for (int32_t at = 0; at < vocab; ++at)
+      running[at] = total += scale.weight(Order<float>::value(keys[at]));
+    Head head = {{{keys, running, vocab}, *this, scale.temperature}, *this};
+    return then(head, max(scale.finite_cut(), top_k ? head.nth(top_k) : 0));
+  }
+
+ private:
+  struct Head : SortedRow<float, ShortList<float>, OneThread> {
+    const GroupRow& row;
+
+    int32_t draw(SortKey cut, const Draw& draw) const { return row.draw(cut, draw); }
+  };
+};
+
 void set_scale(RowGroup::Scales& scales, int32_t row, float temperature) {
   const Scale<float> scale(0, temperature, 0);
   scales.shrink[row] = scale.shrink, scales.rate[row] = scale.rate;
 }
 
-template <Task kTask>
+template <Task kTask, class Row = GroupRow>
 void solve_group(const Problem& p, uint32_t first, const Loops& loops) {
   constexpr bool kGumbel = kTask != Task::kCdfOrScore, kSums = kTask != Task::kSample;
   const int32_t count = std::min<uint32_t>(p.batch.rows - first, RowGroup::kRows);
@@ -108,31 +145,36 @@ void solve_group(const Problem& p, uint32_t first, const Loops& loops) {
   if (kSums) loops.sum_rows(group, p.vocab.weight_unit, bool(p.entropy));
   if (kGumbel) loops.draw_rows(group, p.noise_of(first, settings[0]));
   for (int32_t row = 0; row < count; ++row) {
-    GroupRow view(group, row);
-    Rule<kTask, GroupRow>::apply(p, first + row, view, settings[row]);
+    Row view(group, row);
+    Rule<kTask, Row>::apply(p, first + row, view, settings[row]);
   }
 }
+
+bool selects(const Problem& p) { return p.top_k || p.top_p; }
 
 }  // namespace
 
 bool short_rows_accept(const Problem& p) {
   const bool known =
       p.task != Task::kRandomSample &&
-      has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.min_p,
-               p.scored_tokens, p.token, p.logprob, p.num_kept, p.row_max, p.log_total, p.entropy,
-               p.scored_logprobs, p.top_tokens, p.top_logprobs);
+      has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.top_k, p.top_p,
+               p.min_p, p.scored_tokens, p.token, p.logprob, p.num_kept, p.row_max, p.log_total,
+               p.entropy, p.scored_logprobs, p.top_tokens, p.top_logprobs);
   // The group's sums are over whole rows, and a Gumbel draw comes with no list.
   const bool simple = p.task == Task::kCdfOrScore ? !p.min_p
                                                   : p.noise.mode == NoiseMode::kLow && !p.top_n() &&
                                                         (p.task == Task::kSample || !p.min_p);
   // Lists and cdf draws go token by token, which pays only on the very shortest rows.
   const bool scalar = p.task == Task::kCdfOrScore && (p.key || p.top_n());
-  return known && simple && p.vocab.size <= (scalar ? 16 : RowGroup::kMostVocab) &&
+  const bool sortable = p.task == Task::kSample && p.vocab.size <= SortedGroupRow::kMostVocab;
+  return known && simple && (sortable || !selects(p)) &&
+         p.vocab.size <= (scalar ? 16 : RowGroup::kMostVocab) &&
          p.batch.rows >= RowGroup::kRows / 2;
 }
 
 void solve_short_rows(const Problem& p, const Loops& loops, const ThreadPool& pool) {
-  const auto solve = p.task == Task::kSample     ? solve_group<Task::kSample>
+  const auto solve = selects(p)                  ? solve_group<Task::kSample, SortedGroupRow>
+                     : p.task == Task::kSample   ? solve_group<Task::kSample>
                      : p.task == Task::kLogprobs ? solve_group<Task::kLogprobs>
                                                  : solve_group<Task::kCdfOrScore>;
   const int64_t groups = (int64_t(p.batch.rows) - 1) / RowGroup::kRows + 1;

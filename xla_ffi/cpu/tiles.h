@@ -56,9 +56,7 @@ class Tiles {
     for_each([&](const Logit* tile, int32_t, int32_t size) {
       has_nan |= loops_.update_maxima(tile, size, maxima_);
     });
-    Signed<Logit> maximum = kMinusInfinity;
-    for (int32_t at = 0; at < groups_; ++at) maximum = std::max(maximum, maxima_[at]);
-    return has_nan ? kNaN : widen(logit_of(maximum));
+    return has_nan ? kNaN : widen(logit_of(loops_.greatest(maxima_, groups_)));
   }
 
   // A value that at least `count` tokens reach: that of group maximum number `count`. Groups
