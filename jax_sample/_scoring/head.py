@@ -21,9 +21,11 @@ from . import gradient, stored
 
 State = TypeVar("State")
 
-# A slice is this share of the logits, unless that is narrower or wider than suits a matmul.
-_SLICES = 16
-_LEAST_WIDTH, _MOST_WIDTH = 128, 8192
+# A slice of the vocabulary is this share of it, unless that is narrower or wider than suits a
+# matmul. Each slice adds to the hidden states' gradient, so fewer are faster but take more memory.
+_SLICES = 12
+_LEAST_WIDTH, _MOST_WIDTH = 128, 16384
+_ROW_SLICES = 16
 # A slice takes equally from up to this many stretches of the vocabulary. If XLA has split the head
 # over a number of devices that divides it, every slice is then split over them too.
 _MOST_RUNS = 64
@@ -39,14 +41,15 @@ def solve(operands: Arrays, request: Request) -> Arrays:
 
 
 def _solve_in_slices_of_rows(operands: Arrays, request: Request) -> Arrays:
-    dealt, of_slice, restore = _batch.deal_rows(_source.without(operands, "head"), request, _SLICES)
+    of_rows = _source.without(operands, "head")
+    dealt, of_slice, restore = _batch.deal_rows(of_rows, request, _ROW_SLICES)
 
     @jax.checkpoint
     def solve_slice(number: jax.Array) -> Arrays:
         own = _batch.one_group(dealt, number) | {"head": operands["head"]}
         return stored.solve(_source.with_head_applied(own, request), of_slice)
 
-    results = jax.lax.map(solve_slice, jnp.arange(_SLICES))
+    results = jax.lax.map(solve_slice, jnp.arange(_ROW_SLICES))
     return {name: restore(result.swapaxes(0, 1)) for name, result in results.items()}
 
 
