@@ -4,11 +4,11 @@ Keys are their two words, `uint32[..., 2]`. A key's stream fills an array `[rows
 row, and a place is `uint32[..., 2]` too: a row's number in that array, and its count of rows.
 """
 
+import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry2x32_p
 
 from ._arguments.table import TINY
 from ._uint64 import Uint64
@@ -17,6 +17,8 @@ Mode = Literal["low", "high", "cdf"]
 
 # jax 0.12.2 has the option. A later jax that lacks it will have dropped the legacy numbers.
 _LEGACY_WITHOUT_OPTION = jax.__version_info__ < (0, 12, 2)
+
+_KEY_PARITY, _ROTATIONS = 0x1BD11BDA, ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
 class Noise(NamedTuple):
@@ -104,15 +106,18 @@ def _mark_as_used(key: jax.Array) -> None:
         jax.random.bits(key, (0,), jnp.uint32)
 
 
+@functools.partial(jax.jit, inline=True)
 def _hash(key: jax.Array, high: Any, low: Any) -> list[jax.Array]:
-    words = (
-        key[..., :1],
-        key[..., 1:],
-        jnp.asarray(high, jnp.uint32),
-        jnp.asarray(low, jnp.uint32),
-    )
-    # Threefry's CPU lowering needs its operands alike in rank, and under vmap and shard_map. Mixing
-    # in zeros gives that, and XLA folds them away. The key stays narrow, since a loop carries it.
-    zeros = (words[0] | words[2] | words[3]) & 0
-    narrow_key = (word | zeros[..., :1] for word in words[:2])
-    return list(threefry2x32_p.bind(*narrow_key, *(word | zeros for word in words[2:])))
+    """Threefry-2x32 with 20 rounds, from Salmon et al., "Parallel random numbers" (2011).
+
+    On a CPU, JAX's own primitive is a loop that goes through memory in every turn. This one fuses.
+    """
+    words = key[..., :1], key[..., 1:], key[..., :1] ^ key[..., 1:] ^ _KEY_PARITY
+    first = jnp.asarray(high, jnp.uint32) + words[0]
+    second = jnp.asarray(low, jnp.uint32) + words[1]
+    for turn in range(1, 6):
+        for rotation in _ROTATIONS[(turn - 1) % 2]:
+            first += second
+            second = (second << rotation | second >> 32 - rotation) ^ first
+        first, second = first + words[turn % 3], second + (words[(turn + 1) % 3] + turn)
+    return [first, second]

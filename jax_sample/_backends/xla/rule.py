@@ -19,7 +19,7 @@ Tokens = Row | FirstTokens
 def solve(operands: Arrays, request: Request, destination: Destination) -> Arrays:
     settings, logits = _rows.Settings.of(operands), _rows.final_logits(operands, request)
     stored_dtype = operands["logits"].dtype if request.soft_cap is None else logits.dtype
-    row = Row(logits, stored_dtype, may_be_sharded=destination.partitioned_devices > 1)
+    row = Row(logits, stored_dtype, destination)
     vocab = logits.shape[-1]
     # Where top-k is known to be small, all that follows needs only the row's first tokens.
     candidates: Tokens = row.first(min(request.top_k_bound, vocab)) if request.top_k_bound else row

@@ -18,6 +18,7 @@ Weigh = Callable[[jax.Array], jax.Array]  # From logits to their weights, one by
 # A pass tries three cuts. That is about as much arithmetic as the read of a logit can hide.
 _BITS_A_PASS = 2
 _TIE_BLOCK = 512
+_CPU_STRETCHES = 8
 
 
 def row_sum(values: jax.Array) -> jax.Array:
@@ -31,10 +32,12 @@ def in_groups(row: jax.Array, size: int) -> jax.Array:
     return padded.reshape(*rows, padded.shape[-1] // size, size)
 
 
-def prefix(logits: jax.Array, dtype: Any, weigh: Weigh, threshold: jax.Array) -> jax.Array:
+def prefix(
+    logits: jax.Array, dtype: Any, weigh: Weigh, threshold: jax.Array, on_cpu: bool
+) -> jax.Array:
     """The tokens before which less than `threshold` is ranked. `dtype` holds every logit."""
     stored = logits.astype(dtype)
-    last, above = _last_logit(stored, lambda x: weigh(x.astype(logits.dtype)), threshold)
+    last, above = _last_logit(stored, lambda x: weigh(x.astype(logits.dtype)), threshold, on_cpu)
 
     def keeps_a_tie_after(ties: jax.Array) -> jax.Array:
         return above + ties.astype(above.dtype) * weigh(last.astype(logits.dtype)) < threshold
@@ -43,8 +46,20 @@ def prefix(logits: jax.Array, dtype: Any, weigh: Weigh, threshold: jax.Array) ->
     return jnp.where(token_indices(stored) < end, stored >= last, stored > last)
 
 
+def _add_stretches(terms: list[jax.Array]) -> list[jax.Array]:
+    """Shorter rows with the same sums, each of which adds up equal stretches of its row.
+
+    XLA's CPU backend stores the terms of an ordinary sum before it adds them, but fuses a reduction
+    of several arrays. That one adds in sequence, so it is accurate only for a few terms.
+    """
+    *rows, vocab = terms[0].shape
+    stretches = [x.reshape(*rows, _CPU_STRETCHES, vocab // _CPU_STRETCHES) for x in terms]
+    zeros = [jnp.zeros((), x.dtype) for x in terms]
+    return jax.lax.reduce(stretches, zeros, lambda a, b: [*map(jnp.add, a, b)], [len(rows)])
+
+
 def _last_logit(
-    logits: jax.Array, weigh: Weigh, threshold: jax.Array
+    logits: jax.Array, weigh: Weigh, threshold: jax.Array, on_cpu: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The greatest logit that, with those above, weighs at least `threshold`, or else -inf.
 
@@ -52,13 +67,16 @@ def _last_logit(
     reading weights from memory.
     """
     width = 8 * logits.dtype.itemsize
+    if on_cpu:
+        logits = jax.lax.collapse(in_groups(logits, _CPU_STRETCHES), -2)
 
     def one_pass(_: Any, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         low, step, above = state
         weights, found = weigh(logits), low
-        for digit in range(1, 2**_BITS_A_PASS):
-            key = low + digit * step
-            weight = row_sum(jnp.where(logits >= logit_of_key(key, logits.dtype), weights, 0))
+        keys = [low + digit * step for digit in range(1, 2**_BITS_A_PASS)]
+        terms = [jnp.where(logits >= logit_of_key(key, logits.dtype), weights, 0) for key in keys]
+        sums = map(row_sum, _add_stretches(terms) if on_cpu else terms)
+        for key, weight in zip(keys, sums, strict=True):
             reaches = weight >= threshold
             found = jnp.where(reaches, key, found)
             # In the end, the lowest cut that fell short is the one just above the answer.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..._ranks import in_rank_order, logit_of_key, ordered_keys
 from ..._rows import take, token_indices
+from ..destination import Destination
 from . import search
 from .search import Weigh, row_sum
 
@@ -45,7 +46,7 @@ class Row:
 
     logits: jax.Array
     stored_dtype: Any  # The narrowest type that holds them, whose bits a search goes through.
-    may_be_sharded: bool
+    destination: Destination
 
     @property
     def index(self) -> jax.Array:
@@ -65,7 +66,8 @@ class Row:
 
     def prefix(self, weigh: Weigh, threshold: jax.Array) -> jax.Array:
         """Whether less than `threshold` of weight is ranked before each token."""
-        return search.prefix(self.logits, self.stored_dtype, weigh, threshold)
+        on_cpu = self.destination.platform == "cpu"
+        return search.prefix(self.logits, self.stored_dtype, weigh, threshold, on_cpu)
 
     def first(self, count: int) -> FirstTokens:
         """The first `count` tokens all lie in the `count` groups with the highest maxima.
@@ -85,7 +87,7 @@ class Row:
         return FirstTokens(logits, take(chosen, positions // size) * size + positions % size)
 
     def _highest(self, values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-        if not self.may_be_sharded:
+        if self.destination.partitioned_devices == 1:
             highest, positions = jax.lax.top_k(jnp.where(values == 0, 0, values), count)
             return highest, positions
         # XLA would gather a sharded batch for `lax.top_k`, and does not for a sort.
