@@ -57,12 +57,16 @@ class Uint64(NamedTuple):
 
     def count_up_to(self, limits: "Uint64") -> jax.Array:
         """How many of these ascending numbers are at most each limit, by binary search."""
-        length = self.low.shape[-1]
+        length, halves = self.low.shape[-1], []
+        while length > 1:
+            halves.append(length // 2)
+            length -= length // 2
 
-        def try_step(count: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
-            fits = (count <= length - step) & self.take(count + step - 1).at_most(limits)
-            return jnp.where(fits, count + step, count), None
+        # The search ends on the last number that is at most the limit, or else on the first.
+        def try_half(last: jax.Array, half: jax.Array) -> tuple[jax.Array, None]:
+            return jnp.where(self.take(last + half).at_most(limits), last + half, last), None
 
-        steps = jnp.array([1 << bit for bit in reversed(range(length.bit_length()))], jnp.int32)
-        first = Uint64(self.high[..., :1], self.low[..., :1])
-        return jax.lax.scan(try_step, jnp.zeros_like(first.at_most(limits), jnp.int32), steps)[0]
+        first_fits = Uint64(self.high[..., :1], self.low[..., :1]).at_most(limits)
+        start = jnp.zeros_like(first_fits, jnp.int32)
+        last = jax.lax.scan(try_half, start, jnp.array(halves, jnp.int32))[0]
+        return jnp.where(first_fits, last + 1, 0)
