@@ -114,7 +114,7 @@ void set_scale(RowGroup::Scales& scales, int32_t row, float temperature) {
 }
 
 template <Task kTask, class Row = GroupRow>
-void solve_group(const Problem& p, uint32_t first, const Loops& loops) {
+[[gnu::flatten]] void solve_group(const Problem& p, uint32_t first, const Loops& loops) {
   constexpr bool kGumbel = kTask != Task::kCdfOrScore, kSums = kTask != Task::kSample;
   const int32_t count = std::min<uint32_t>(p.batch.rows - first, RowGroup::kRows);
   // The last row also fills the lanes that are left over.
