@@ -122,7 +122,8 @@ def test_many_draws_from_long_tailed_rows(route, mode, top_p):
     assert_same(tokens, categorical(key(2), filtered, shape=(300, 3), mode=mode))
 
 
-@pytest.mark.parametrize(("soft_cap", "temperature_last"), [(None, False), (4.0, True)])
+@pytest.mark.parametrize("temperature_last", [False, True])
+@pytest.mark.parametrize("soft_cap", [None, 4.0])
 @pytest.mark.parametrize("top_k", ["traced", 5, 70])
 def test_draws_that_share_one_selection(implementation, soft_cap, temperature_last, top_k):
     """From 1,024 draws of a short row or under a small k, the filters are applied only once."""
