@@ -1,8 +1,8 @@
 include_directories(.)
 
 # The CPU kernels. With no contraction into fused multiply-adds, all instruction sets round alike.
-add_library(cpu_kernels STATIC cpu/sampler.cc cpu/repeated_rows.cc cpu/short_rows.cc cpu/verify.cc
-            cpu/instruction_sets.cc)
+add_library(cpu_kernels STATIC cpu/sampler.cc cpu/plain_scores.cc cpu/repeated_rows.cc
+            cpu/short_rows.cc cpu/verify.cc cpu/instruction_sets.cc)
 target_compile_options(cpu_kernels PRIVATE -ffp-contract=off -Wall)
 target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
 

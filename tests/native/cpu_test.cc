@@ -2,6 +2,7 @@
 // instruction set and every spread over threads must give the same bits, on any machine.
 #include <thread>
 
+#include "cpu/plain_scores.h"
 #include "cpu/repeated_rows.h"
 #include "cpu/short_rows.h"
 #include "cpu_runner.h"
@@ -60,6 +61,12 @@ static void expect_as_row_by_row(Checks& checks, Case<HostMemory>& job, bool acc
   }
 }
 
+static void keep_only_token(Problem& p) {
+  const Result<int32_t> token = p.token;
+  for_each_result(p, [](const char*, auto& result, int32_t) { result = {}; });
+  p.token = token, p.scored_tokens = {};
+}
+
 static void test_short_rows(Checks& checks, LogitType type, Task task, Model model, uint32_t seed) {
   if (task == Task::kRandomSample) return;
   for (const int32_t vocab : {1, 2, 7, 16, 32, 33, 64}) {
@@ -69,7 +76,8 @@ static void test_short_rows(Checks& checks, LogitType type, Task task, Model mod
     if (task != Task::kSample || vocab % 2 == 1 || vocab > 32) p.top_k = {}, p.top_p = {};
     if (task != Task::kSample) p.min_p = {};
     if (task != Task::kCdfOrScore) p.noise = {NoiseMode::kLow, 23u + vocab % 2};
-    if (task == Task::kCdfOrScore && vocab > 16) p.key = {}, p.token = {}, p.logprob = {};
+    if (task == Task::kCdfOrScore && vocab == 33) p.key = {}, p.token = {}, p.logprob = {};
+    if (task == Task::kCdfOrScore && (vocab == 7 || vocab == 64)) keep_only_token(p);
     if (task == Task::kLogprobs || vocab > 16) p.top_tokens = {}, p.top_logprobs = {};
     expect_as_row_by_row(checks, job, cpu::short_rows_accept(p), "short rows");
     // Now every row has a multiple of 2^32 among its counters.
@@ -78,6 +86,37 @@ static void test_short_rows(Checks& checks, LogitType type, Task task, Model mod
       places.insert(places.end(), {uint32_t((row % vocab << 32) / vocab), 0});
     p.noise_place = job.operand(places);
     expect_as_row_by_row(checks, job, cpu::short_rows_accept(p), "short rows, far into the noise");
+  }
+}
+
+static void test_plain_scores(Checks& checks, LogitType type, Model model, uint32_t seed) {
+  for (const int32_t vocab : {1, 2, 7, 64, 65, 1000, 2048}) {
+    Case<HostMemory> job(type, Task::kCdfOrScore, vocab <= 65 ? 2001 : 171, vocab, ++seed, model);
+    Problem& p = job.problem;
+    p.key = {}, p.top_k = {}, p.top_p = {}, p.min_p = {};
+    p.logprob = {}, p.num_kept = {}, p.top_tokens = {}, p.top_logprobs = {}, p.scored_ranks = {};
+    if (p.kind == LogprobKind::kFiltered) p.temperature = {};
+    if (vocab % 2 == seed / 10 % 2) p.entropy = {};
+    expect_as_row_by_row(checks, job, cpu::plain_scores_accept(p), "plain scores");
+  }
+}
+
+// A group's logarithm is the scalar one wherever it is decided, which is nearly always. The totals
+// are the float32 numbers that a row of one tile can have.
+static void test_log_totals(Checks& checks, uint32_t step) {
+  const Scale<float> scale(0, 1, weight_unit_for(cpu::kTile));
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+    cpu::RowGroup group;
+    uint64_t all = 0, undecided = 0, wrong = 0;
+    for (uint32_t bits = bit_cast<uint32_t>(1.0f); bit_cast<float>(bits) <= cpu::kTile;) {
+      for (Weight& total : group.total) total = bit_cast<float>(bits) * scale.unit, bits += step;
+      set.loops->log_totals(group, scale.unit);
+      for (int32_t row = 0; row < group.kRows; ++row, ++all) {
+        const float found = group.log_total[row];
+        std::isnan(found) ? ++undecided : wrong += found != scale.log_of(group.total[row]);
+      }
+    }
+    checks.expect(wrong == 0 && undecided < all / 2000, "a group's logarithms");
   }
 }
 
@@ -96,7 +135,8 @@ static void test_repeated_rows(Checks& checks, LogitType type, Model model, uint
   }
 }
 
-// With --exhaustive, the soft cap is checked on every float32, which takes a minute.
+// With --exhaustive, the soft cap and the logarithms are checked on every float32, which takes a
+// minute.
 int main(int argc, char** argv) {
   Checks checks;
   uint32_t seed = 0;
@@ -133,11 +173,14 @@ int main(int argc, char** argv) {
          static_cast<unsigned long long>(digest));
   const auto test_routes = [&](LogitType type, Task task, Model model = {}) {
     test_short_rows(checks, type, task, model, seed += 10);
+    if (task == Task::kCdfOrScore) test_plain_scores(checks, type, model, seed += 10);
     if (task == Task::kSample) test_repeated_rows(checks, type, model, seed += 10);
   };
   for_each_kernel(test_routes);
   for_each_further_kernel(test_routes);
   test_steps(checks);
-  test_soft_cap(checks, argc > 1 && std::string_view(argv[1]) == "--exhaustive" ? 1 : 257);
+  const uint32_t step = argc > 1 && std::string_view(argv[1]) == "--exhaustive" ? 1 : 257;
+  test_soft_cap(checks, step);
+  test_log_totals(checks, step);
   return checks.finish();
 }

@@ -3,6 +3,7 @@
 
 #include "cpu/row_group_loops.h"
 #include "cpu/vectors.h"
+#include "cpu/weight_loops.h"
 
 namespace jax_sample::cpu {
 namespace {
@@ -31,6 +32,19 @@ void transform(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out)
   for (int32_t at = 0; at < size; at += kLanes) {
     store(out + at, cap.soft_cap.apply<Floats, Vector<double, kLanes>>(load_floats(tile + at)));
   }
+}
+
+template <class Logit>
+ValueOf<Logit> maximum(const Logit* tile, int32_t size) {
+  using V = Vector<Signed<Logit>>;
+  V magnitude = {}, greatest = V{} + ~kInfinityBits<Logit>;
+  for (int32_t at = 0; at < size; at += kVectorBytes / sizeof(Logit)) {
+    const V bits = load<V>(tile + at);
+    magnitude = max(magnitude, bits & kMagnitudeBits<Logit>);
+    greatest = max(greatest, flip_negatives<Logit>(bits));
+  }
+  if (lane_bits(magnitude > kInfinityBits<Logit>)) return kNaN;
+  return widen(logit_of<Logit>(reduce_lanes(greatest, [](auto a, auto b) { return max(a, b); })));
 }
 
 template <class Logit>
@@ -91,104 +105,6 @@ int32_t collect(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16
   return count;
 }
 
-// Calls visit(offset, logits, flags of the kept ones) for each vector, and returns how many are
-// kept: those above `value`, and those equal to it up to offset `last`.
-template <class Logit, class Visit>
-JAX_SAMPLE_INLINE uint32_t for_each_kept(const Logit* tile, int32_t size, float value, int32_t last,
-                                         Visit visit) {
-  Ints counts = {};
-  const auto visit_range = [&](int32_t begin, int32_t end, auto is_kept) {
-    for (int32_t at = begin; at < end; at += kLanes) {
-      const Floats logits = load_floats(tile + at);
-      const Ints kept = is_kept(logits);
-      visit(at, logits, kept);
-      counts = kept ? counts + 1 : counts;
-    }
-  };
-  // Only one vector can have ties on both sides of `last`.
-  const int32_t split = (min(last, size - 1) + 1) / kLanes * kLanes;
-  Ints offset = {};
-  for (int lane = 0; lane < kLanes; ++lane) offset[lane] = split + lane;
-  visit_range(0, split, [&](Floats x) { return x >= value; });
-  visit_range(split, min(split + kLanes, size),
-              [&](Floats x) { return (x > value) | ((x == value) & (offset <= last)); });
-  visit_range(split + kLanes, size, [&](Floats x) { return x > value; });
-  uint32_t count = 0;
-  for (int lane = 0; lane < kLanes; ++lane) count += counts[lane];
-  return count;
-}
-
-template <class Logit>
-uint32_t count(const Logit* tile, int32_t size, float value, int32_t last) {
-  return for_each_kept(tile, size, value, last, [](int32_t, Floats, Ints) {});
-}
-
-// Adds up weights of at most 2^46, each rounded as by round_weight, without leaving 32-bit lanes.
-// Adding a large power of two to a float rounds it, and leaves the result in the mantissa. So one
-// addition gives a weight's multiples of 2^23, and another gives what is left.
-class WeightSum {
- public:
-  // With more terms than this, a lane of `high_` could overflow.
-  static constexpr int32_t kMostTerms = 256;
-
-  JAX_SAMPLE_INLINE void add(Floats weights) {
-    const Floats high = weights + kHighRounder;
-    high_ += Words(high), low_ += Words(weights - (high - kHighRounder) + kLowRounder);
-    ++terms_;
-  }
-
-  JAX_SAMPLE_INLINE Weight total() const {
-    const Words high = high_ - terms_ * bit_cast<uint32_t>(kHighRounder);
-    const Ints low = Ints(low_ - terms_ * bit_cast<uint32_t>(kLowRounder));
-    Weight total = 0;
-    for (int lane = 0; lane < kLanes; ++lane) total += (Weight(high[lane]) << 23) + low[lane];
-    return total;
-  }
-
- private:
-  // What is left of a weight may be negative, so its rounder is midway between two powers of two.
-  static constexpr float kHighRounder = 0x1p46f, kLowRounder = 0x1.8p23f;
-  Words high_ = {}, low_ = {};
-  uint32_t terms_ = 0;
-};
-
-// Sums term(offset), which is a vector of weights, over a tile.
-template <class Term>
-JAX_SAMPLE_INLINE Weight sum_weights(int32_t size, Term term) {
-  constexpr int32_t kStretch = WeightSum::kMostTerms * kLanes;
-  Weight total = 0;
-  for (int32_t first = 0; first < size; first += kStretch) {
-    WeightSum stretch;
-    for (int32_t at = first; at < min(first + kStretch, size); at += kLanes) stretch.add(term(at));
-    total += stretch.total();
-  }
-  return total;
-}
-
-template <class Logit>
-SoftmaxSums sum(const Logit* tile, int32_t size, float value, int32_t last,
-                const Scale<float>& shared, bool with_surprisal) {
-  const Scale<float> scale = shared;
-  // Short loops keep their constants in registers, and let the CPU overlap more of their
-  // iterations.
-  alignas(kVectorBytes) float exponents[kTile], weights[kTile];
-  SoftmaxSums sums = {};
-  sums.count = for_each_kept(tile, size, value, last, [&](int32_t at, Floats logits, Ints kept) {
-    const Floats exponent = scale.log2_weight(logits);
-    store(exponents + at, kept & (exponent > kLeastExponent) ? exponent : kLeastExponent);
-  });
-  for (int32_t at = 0; at < size; at += kLanes) {
-    store(weights + at, exp2_series<Floats, Words>(load<Floats>(exponents + at)) * scale.unit);
-  }
-  sums.total = sum_weights(size, [&](int32_t at) { return load<Floats>(weights + at); });
-  if (with_surprisal) {
-    sums.surprisal = sum_weights(size, [&](int32_t at) {
-      return load<Floats>(weights + at) * -load<Floats>(exponents + at);
-    });
-  }
-  return sums;
-}
-
 template <class Logit>
 int32_t filter_by_noise(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
                         const Draw& shared, float score) {
@@ -225,13 +141,15 @@ int32_t filter_by_noise(const Logit* tile, uint32_t first, uint16_t* offsets, in
 
 template <class Logit>
 constexpr TypedLoops<Logit> typed_loops() {
-  if constexpr (std::is_same_v<Logit, double>) {
-    return {forbid<Logit>, nullptr, update_maxima<Logit>, greatest<Logit>, collect<Logit>, nullptr,
-            nullptr,       nullptr};
-  } else {
-    return {forbid<Logit>,  transform<Logit>, update_maxima<Logit>, greatest<Logit>,
-            collect<Logit>, sum<Logit>,       count<Logit>,         filter_by_noise<Logit>};
+  TypedLoops<Logit> loops = {forbid<Logit>, maximum<Logit>, update_maxima<Logit>, greatest<Logit>,
+                             collect<Logit>};
+  if constexpr (!std::is_same_v<Logit, double>) {
+    loops.transform = transform<Logit>;
+    loops.sum = sum<Logit>, loops.sum_all = sum_all<Logit>, loops.count = count<Logit>;
+    loops.find_weight = find_weight<Logit>;
+    loops.filter_by_noise = filter_by_noise<Logit>;
   }
+  return loops;
 }
 
 }  // namespace
@@ -243,6 +161,8 @@ const Loops JAX_SAMPLE_LOOPS = {typed_loops<Float16>(),
                                 typed_loops<double>(),
                                 find_maxima,
                                 sum_rows,
+                                weigh_rows,
+                                log_totals,
                                 draw_rows};
 
 }  // namespace jax_sample::cpu

@@ -37,24 +37,41 @@ JAX_SAMPLE_INLINE Integers flip_negatives(Integers x) {
 }
 
 template <class Logit>
+JAX_SAMPLE_INLINE Logit logit_of(Signed<Logit> x) {
+  return bit_cast<Logit>(Signed<Logit>(flip_negatives<Logit>(x)));
+}
+
+template <class Logit>
 struct TypedLoops {
   // Copies the tile, with -inf for the tokens whose bit in `words` is clear.
   void (*forbid)(const Logit* tile, int32_t size, const uint32_t* words, Logit* out);
-  // Widens the tile, and applies any cap. It is null for float64.
-  void (*transform)(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out);
+  // The greatest logit, or NaN if any is.
+  ValueOf<Logit> (*maximum)(const Logit* tile, int32_t size);
   // Raises maxima[i] to tile[i]. Returns whether the tile has a NaN.
   bool (*update_maxima)(const Logit* tile, int32_t size, Signed<Logit>* maxima);
   Signed<Logit> (*greatest)(const Signed<Logit>* maxima, int32_t size);
   // Writes the offsets of the tokens that reach `threshold`, and returns their number.
   int32_t (*collect)(const Logit* tile, int32_t size, Signed<Logit> threshold, uint16_t* offsets);
+
+  // The loops from here on are null for float64.
+
+  // Widens the tile, and applies any cap.
+  void (*transform)(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out);
   // Sums over the tokens above `value`, and those equal to it up to offset `last`. The surprisal is
-  // 0 unless it is asked for. This is null for float64.
+  // 0 unless it is asked for.
   SoftmaxSums (*sum)(const Logit* tile, int32_t size, float value, int32_t last,
                      const Scale<float>& scale, bool with_surprisal);
-  // Only counts the same tokens. This is null for float64.
+  // Sums over all tokens, and need not count them.
+  SoftmaxSums (*sum_all)(const Logit* tile, int32_t size, const Scale<float>& scale,
+                         bool with_surprisal);
+  // Only counts the tokens that `sum` takes.
   uint32_t (*count)(const Logit* tile, int32_t size, float value, int32_t last);
+  // The offset at which the running weight of those tokens first exceeds `target`. If it never
+  // does, this returns -1 and takes their weight off `target`.
+  int32_t (*find_weight)(const Logit* tile, int32_t size, float value, int32_t last,
+                         const Scale<float>& scale, Weight& target);
   // Keeps the offsets of the tokens whose noise may take them to `score`, and returns their number.
-  // The tile starts at token `first`. Null for float64.
+  // The tile starts at token `first`.
   int32_t (*filter_by_noise)(const Logit* tile, uint32_t first, uint16_t* offsets, int32_t count,
                              const Draw& draw, float score);
 };
@@ -63,6 +80,8 @@ struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, Typ
   // Each of these fills in the members of a RowGroup that name it.
   void (*find_maxima)(RowGroup& group);
   void (*sum_rows)(RowGroup& group, float unit, bool with_surprisal);
+  void (*weigh_rows)(RowGroup& group, float unit);
+  void (*log_totals)(RowGroup& group, float unit);
   void (*draw_rows)(RowGroup& group, const Noise& noise);
 };
 

@@ -25,7 +25,11 @@ class Passes : public OneThread {
   bool pruning_pays() const { return logits_.size > kTile; }
 
   Value at(int32_t token) const { return logits_.at(token); }
-  Value maximum() { return tiles_.maximum(); }
+
+  // The first pass. `will_count` says whether bound_for_count may follow.
+  Value maximum(bool will_count) {
+    return will_count ? tiles_.maximum_of_groups() : tiles_.maximum();
+  }
 
   // A cut that keeps at least `count` tokens. Where ties would flood the list, it is also by index.
   SortKey bound_for_count(Value, int32_t count) {
@@ -86,11 +90,13 @@ class Passes : public OneThread {
     const SoftmaxSums all = sum(outer, scale, false);
     if (inner > Order<Value>::at_most(scale.maximum)) return {all.total};
     const SoftmaxSums kept = inner == outer ? all : sum(inner, scale, false);
-    return {all.total, {kept.total, kept.count}};
+    return {all.total, {kept.total, is_summed_whole(inner) ? count_kept(inner) : kept.count}};
   }
 
   SoftmaxSums softmax_sums(const Scale<float>& scale, SoftmaxExtras extras) {
-    return sum(scale.finite_cut(), scale, extras.surprisal);
+    SoftmaxSums sums = sum(scale.finite_cut(), scale, extras.surprisal);
+    if (extras.count) sums.count = count_kept(scale.finite_cut());
+    return sums;
   }
 
   Weight surprisal(SortKey cut, const Scale<float>& scale) {
@@ -112,19 +118,10 @@ class Passes : public OneThread {
 
     int32_t token = -1;
     const auto search = [&](const Logit* tile, int32_t start, int32_t size) {
-      for (int32_t at = 0; at < size && token < 0; at += kTileStep) {
-        const Weight step =
-            sum_densely(tile + at, start + at, kTileStep, cdf.cut, cdf.scale, false).total;
-        if (target >= step) {
-          target -= step;
-          continue;
-        }
-        for (token = start + at;; ++token) {
-          const Weight weight = cdf.weight(widen(tile[token - start]), token);
-          if (target < weight) break;
-          target -= weight;
-        }
-      }
+      if (token >= 0) return;
+      const int32_t offset = loops_.find_weight(tile, size, Order<float>::value(cdf.cut),
+                                                last_tie(cdf.cut, start), cdf.scale, target);
+      if (offset >= 0) token = start + offset;
     };
     tiles_.for_each(search, number * stretch, (number + 1) * stretch);
     return token;
@@ -194,13 +191,14 @@ class Passes : public OneThread {
     return window;
   }
 
-  static bool is_whole_row(SortKey cut) {
-    return cut == Order<Value>::at_least(Order<Value>::kLowestFinite);
+  // Whether `sum` takes the faster loop for this cut, which does not count the tokens.
+  static bool is_summed_whole(SortKey cut) {
+    return !Order<Value>::kWide && cut == Order<Value>::at_least(Order<Value>::kLowestFinite);
   }
 
   // The sums over what `cut` keeps.
   SoftmaxSums sum(SortKey cut, const Scale<Value>& scale, bool with_surprisal) {
-    if (is_whole_row(cut) && whole_row_temperature_ == scale.temperature && !with_surprisal)
+    if (is_summed_whole(cut) && whole_row_temperature_ == scale.temperature && !with_surprisal)
       return whole_row_;
     return sum(cut, scale, with_surprisal, [](int32_t, Weight) {});
   }
@@ -212,16 +210,21 @@ class Passes : public OneThread {
     const auto add = [&](int32_t start, SoftmaxSums tile) {
       all = all + tile, on_tile(start, tile.total);
     };
-    if (!Order<Value>::kWide && is_whole_row(cut)) {
-      tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-        add(start, sum_densely(tile, start, size, cut, scale, with_surprisal));
-      });
-      whole_row_temperature_ = scale.temperature;
-      return whole_row_ = all;
+    if constexpr (!Order<Value>::kWide) {
+      if (is_summed_whole(cut)) {
+        tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+          add(start, loops_.sum_all(tile, size, scale, with_surprisal));
+        });
+        whole_row_temperature_ = scale.temperature;
+        return whole_row_ = all;
+      }
     }
     collect_tiles(cut, [&](const Logit* tile, int32_t start, int32_t size, int32_t count) {
-      if (!Order<Value>::kWide && count * kVectorAdvantage > size) {
-        return add(start, sum_densely(tile, start, size, cut, scale, with_surprisal));
+      if constexpr (!Order<Value>::kWide) {
+        if (count * kVectorAdvantage > size) {
+          return add(start, loops_.sum(tile, size, Order<float>::value(cut), last_tie(cut, start),
+                                       scale, with_surprisal));
+        }
       }
       SoftmaxSums sums = {};
       visit_collected(tile, start, count, {cut, Order<Value>::at_most(scale.maximum)},
@@ -232,16 +235,6 @@ class Passes : public OneThread {
       add(start, sums);
     });
     return all;
-  }
-
-  // The same for one tile, in a vector loop. There is none for float64.
-  SoftmaxSums sum_densely(const Logit* tile, int32_t start, int32_t size, SortKey cut,
-                          const Scale<Value>& scale, bool with_surprisal) const {
-    if constexpr (!Order<Value>::kWide) {
-      return loops_.sum(tile, size, Order<float>::value(cut), last_tie(cut, start), scale,
-                        with_surprisal);
-    }
-    return {};
   }
 
   // The index of token number `count`, in index order, among those that reach `value`.

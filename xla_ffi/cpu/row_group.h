@@ -11,6 +11,11 @@ struct alignas(64) RowGroup {
   // The members of each row's Scale that depend on a temperature.
   struct Scales {
     float shrink[kRows], rate[kRows];
+
+    void set(int32_t row, float temperature) {
+      const Scale<float> scale(0, temperature, 0);
+      shrink[row] = scale.shrink, rate[row] = scale.rate;
+    }
   };
 
   float logits[kMostVocab][kRows];
@@ -21,6 +26,10 @@ struct alignas(64) RowGroup {
   float maximum[kRows];
   // From sum_rows.
   Weight total[kRows], surprisal[kRows];
+  // From weigh_rows: the weights on the draw's scale, before they are rounded.
+  float weights[kMostVocab][kRows];
+  // From log_totals: Scale::log_of the total, or NaN if that is too close to call.
+  float log_total[kRows];
   // From draw_rows: the token that "low" noise draws with no filter, or -1 if two are too close.
   int32_t winner[kRows];
 

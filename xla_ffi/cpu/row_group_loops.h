@@ -3,7 +3,7 @@
 
 #include "core/noise.h"
 #include "cpu/row_group.h"
-#include "cpu/vectors.h"
+#include "cpu/weight_sum.h"
 
 namespace jax_sample::cpu {
 namespace {
@@ -29,31 +29,75 @@ JAX_SAMPLE_INLINE Floats log2_weights(const RowGroup& group, const RowGroup::Sca
   return exponent < 0.0f ? exponent : 0.0f;
 }
 
-// Each weight has the bits that it has in a tile, and sums of integers are the same in any order.
-void sum_rows(RowGroup& group, float unit, bool with_surprisal) {
-  constexpr int32_t kRows = RowGroup::kRows;
-  Weight total[kRows] = {}, surprisal[kRows] = {};
-  for (int32_t token = 0; token < group.vocab; ++token) {
-    float exponents[kRows], weights[kRows];
-    for (int32_t row = 0; row < kRows; row += kLanes) {
-      Floats exponent = log2_weights(group, group.softmax_scales, token, row);
-      exponent = exponent > kLeastExponent ? exponent : kLeastExponent;
-      store(exponents + row, exponent);
-      store(weights + row, exp2_series<Floats, Words>(exponent) * unit);
+using PerToken = float[RowGroup::kMostVocab][RowGroup::kRows];
+
+// Each weight has the bits that it has in a tile.
+JAX_SAMPLE_INLINE void weigh(const RowGroup& group, const RowGroup::Scales& scales, float unit,
+                             PerToken& exponents, PerToken& weights) {
+  const auto fill = [vocab = group.vocab](PerToken& values, auto value_at) {
+    for (int32_t token = 0; token < vocab; ++token) {
+      for (int32_t row = 0; row < RowGroup::kRows; row += kLanes)
+        store(&values[token][row], value_at(token, row));
     }
-    for (int32_t row = 0; row < kRows; ++row) total[row] += round_weight(weights[row]);
-    if (!with_surprisal) continue;
-    for (int32_t row = 0; row < kRows; ++row)
-      surprisal[row] += round_weight(weights[row] * -exponents[row]);
-  }
-  memcpy(group.total, total, sizeof total), memcpy(group.surprisal, surprisal, sizeof surprisal);
+  };
+  fill(exponents, [&](int32_t token, int32_t row) {
+    return at_least(log2_weights(group, scales, token, row), kLeastExponent);
+  });
+  fill(weights, [&](int32_t token, int32_t row) {
+    return exp2_series<Floats, Words>(load<Floats>(&exponents[token][row]), unit);
+  });
 }
 
-// log2 of a normal number, to within 1e-6 of itself. The number is 2^e times an m between
-// sqrt(1/2) and sqrt(2), and log(m) is 2 atanh(s), with s = (m - 1) / (m + 1) at most 0.172.
+void weigh_rows(RowGroup& group, float unit) {
+  PerToken exponents;
+  weigh(group, group.draw_scales, unit, exponents, group.weights);
+}
+
+void sum_rows(RowGroup& group, float unit, bool with_surprisal) {
+  constexpr int32_t kRows = RowGroup::kRows;
+  PerToken exponents, weights;
+  weigh(group, group.softmax_scales, unit, exponents, weights);
+  for (int32_t row = 0; row < kRows; row += kLanes) {
+    WeightSum total, surprisal;
+    for (int32_t token = 0; token < group.vocab; ++token) {
+      const Floats weight = load<Floats>(&weights[token][row]);
+      total.add(weight);
+      if (with_surprisal) surprisal.add(weight * -load<Floats>(&exponents[token][row]));
+    }
+    total.store_lanes(group.total + row), surprisal.store_lanes(group.surprisal + row);
+  }
+}
+
+// Splits a normal number into 2^exponent times a mantissa between sqrt(1/2) and sqrt(2). The
+// logarithm of that mantissa m is 2 atanh(s), where s = (m - 1) / (m + 1) is at most 0.172 in size.
+template <class Floats, class Ints, class Words>
+JAX_SAMPLE_INLINE Floats mantissa_of(Floats x, Ints& exponent) {
+  exponent = (bit_cast<Ints>(x) - bit_cast<int32_t>(0.70710678f)) >> 23;
+  return bit_cast<Floats>(bit_cast<Words>(x) - (bit_cast<Words>(exponent) << 23));
+}
+
+// accurate_log rounds a float64 logarithm to float32. The series here stops at s^13, and so is
+// within s^14 / 14 = 1.4e-12 of the same number, as a share of it. If all numbers within kMargin of
+// the series round to one float32, that is accurate_log's too. About one row in 4,000 fails this.
+void log_totals(RowGroup& group, float unit) {
+  constexpr double kMargin = 1e-11, kLog2 = 0.6931471805599453;
+  for (int32_t row = 0; row < RowGroup::kRows; ++row) {
+    int32_t exponent;
+    const double m =
+        mantissa_of<float, int32_t, uint32_t>(float(int64_t(group.total[row])) / unit, exponent);
+    const double s = (m - 1) / (m + 1), square = s * s;
+    double series = 2.0 / 13;
+    for (int power = 11; power > 0; power -= 2) series = series * square + 2.0 / power;
+    const double log = exponent * kLog2 + s * series;
+    const float below = float(log * (1 - kMargin)), above = float(log * (1 + kMargin));
+    group.log_total[row] = below == above ? below : kNaN;
+  }
+}
+
+// log2 of a normal number, to within 1e-6 of itself.
 JAX_SAMPLE_INLINE Floats estimate_log2(Floats x) {
-  const Ints e = (Ints(x) - bit_cast<int32_t>(0.70710678f)) >> 23;
-  const Floats m = Floats(Words(x) - (Words(e) << 23));
+  Ints e;
+  const Floats m = mantissa_of<Floats, Ints, Words>(x, e);
   const Floats s = (m - 1.0f) / (m + 1.0f), square = s * s;
   const Floats series = 1.0f + square * (1 / 3.0f + square * (1 / 5.0f + square * (1 / 7.0f)));
   return __builtin_convertvector(e, Floats) + s * series * (2 * kLog2E);

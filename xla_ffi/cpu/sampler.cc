@@ -7,6 +7,7 @@
 #include "core/make_edits.h"
 #include "core/rule.h"
 #include "cpu/passes.h"
+#include "cpu/plain_scores.h"
 #include "cpu/repeated_rows.h"
 #include "cpu/short_rows.h"
 
@@ -27,10 +28,10 @@ void solve_row(const Problem& problem, uint32_t number, const Loops& loops,
   with_edited_source(problem, problem.edits_of(number).count, [&](auto source) {
     using Source = decltype(source);
     Passes<Source> passes(problem.logits_of<Source>(number), loops);
-    StreamedRow row(passes, {passes.maximum()});
+    const Settings settings = problem.settings_of(number);
+    StreamedRow row(passes, {passes.maximum(top_k_of(problem, settings) || problem.top_n())});
     with_task<Source>(problem.task, [&](auto task) {
-      Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row,
-                                                        problem.settings_of(number));
+      Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row, settings);
     });
     if constexpr (std::is_same_v<typename Source::Value, float>) {
       if (state) state->filter = row.state()->filter, state->kept = row.state()->kept;
@@ -77,6 +78,7 @@ void make_edits(const Problem& problem, const ThreadPool& pool) {
 
 void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
   make_edits(problem, pool);
+  if (plain_scores_accept(problem)) return solve_plain_scores(problem, loops, pool);
   if (short_rows_accept(problem)) return solve_short_rows(problem, loops, pool);
   if (repeated_rows_accept(problem)) return solve_repeated_rows(problem, loops, pool);
   for_each_item(problem.batch.rows, problem.vocab.size, pool,

@@ -4,6 +4,7 @@
 
 #include "core/rule.h"
 #include "core/sorted_row.h"
+#include "cpu/group_rows.h"
 #include "cpu/one_thread.h"
 
 namespace jax_sample::cpu {
@@ -41,10 +42,11 @@ class GroupRow : public OneThread {
     return Order<float>::index(best);
   }
 
-  int32_t invert_cdf(const Cdf& cdf, uint64_t u) const {
+  // This route takes a cdf draw only with no filter, so every token keeps its weight.
+  int32_t invert_cdf(const Cdf&, uint64_t u) const {
     Weight running[RowGroup::kMostVocab], total = 0;
     for (int32_t token = 0; token < group_.vocab; ++token)
-      running[token] = total += cdf.weight(at(token), token);
+      running[token] = total += round_weight(group_.weights[token][row_]);
     const Weight target = uint128_t(u) * total >> 64;
     return std::count_if(running, running + group_.vocab,
                          [&](Weight sum) { return sum <= target; });
@@ -108,33 +110,18 @@ class SortedGroupRow : public GroupRow {
   };
 };
 
-void set_scale(RowGroup::Scales& scales, int32_t row, float temperature) {
-  const Scale<float> scale(0, temperature, 0);
-  scales.shrink[row] = scale.shrink, scales.rate[row] = scale.rate;
-}
-
-template <Task kTask, class Row = GroupRow>
-[[gnu::flatten]] void solve_group(const Problem& p, uint32_t first, const Loops& loops) {
-  constexpr bool kGumbel = kTask != Task::kCdfOrScore, kSums = kTask != Task::kSample;
-  const int32_t count = std::min<uint32_t>(p.batch.rows - first, RowGroup::kRows);
-  // The last row also fills the lanes that are left over.
-  const auto number_of = [&](int32_t row) { return first + std::min(row, count - 1); };
+template <Task kTask, class Row = GroupRow, bool kTokenOnly = kTask == Task::kSample>
+[[gnu::flatten]] void solve_group(const Problem& p, GroupRows rows, const Loops& loops) {
+  constexpr bool kGumbel = kTask != Task::kCdfOrScore, kSums = !kTokenOnly;
   RowGroup group;
-  group.vocab = p.vocab.size;
-  with_source(p, [&](auto source) {
-    for (int32_t row = 0; row < RowGroup::kRows; ++row) {
-      const auto logits = p.logits_of<decltype(source)>(number_of(row));
-      for (int32_t token = 0; token < logits.size; ++token)
-        group.logits[token][row] = logits.at(token);
-    }
-  });
+  rows.load_logits(p, group);
   Settings settings[RowGroup::kRows];
   for (int32_t row = 0; row < RowGroup::kRows; ++row) {
-    const Settings& own = settings[row] = p.settings_of(number_of(row));
-    if (kSums) set_scale(group.softmax_scales, row, logprob_temperature(p, own));
+    const Settings& own = settings[row] = p.settings_of(rows.number_of(row));
+    if (kSums) group.softmax_scales.set(row, logprob_temperature(p, own));
+    if (p.key) group.draw_scales.set(row, draw_temperature(own));
     if (kGumbel) {
-      set_scale(group.draw_scales, row, draw_temperature(own));
-      const Noise noise = p.noise_of(number_of(row), own);
+      const Noise noise = p.noise_of(rows.number_of(row), own);
       group.key0[row] = noise.key0, group.key1[row] = noise.key1;
       group.upper_counter[row] = noise.first_counter >> 32;
       group.lower_counter[row] = uint32_t(noise.first_counter);
@@ -143,10 +130,11 @@ template <Task kTask, class Row = GroupRow>
 
   loops.find_maxima(group);
   if (kSums) loops.sum_rows(group, p.vocab.weight_unit, bool(p.entropy));
-  if (kGumbel) loops.draw_rows(group, p.noise_of(first, settings[0]));
-  for (int32_t row = 0; row < count; ++row) {
+  if (!kGumbel && p.key) loops.weigh_rows(group, p.vocab.weight_unit);
+  if (kGumbel) loops.draw_rows(group, p.noise_of(rows.first, settings[0]));
+  for (int32_t row = 0; row < rows.count; ++row) {
     Row view(group, row);
-    Rule<kTask, Row>::apply(p, first + row, view, settings[row]);
+    Rule<kTask, Row>::template apply<kTokenOnly>(p, rows.first + row, view, settings[row]);
   }
 }
 
@@ -164,22 +152,20 @@ bool short_rows_accept(const Problem& p) {
   const bool simple = p.task == Task::kCdfOrScore ? !p.min_p
                                                   : p.noise.mode == NoiseMode::kLow && !p.top_n() &&
                                                         (p.task == Task::kSample || !p.min_p);
-  // Lists and cdf draws go token by token, which pays only on the very shortest rows.
-  const bool scalar = p.task == Task::kCdfOrScore && (p.key || p.top_n());
+  // Lists go token by token, which pays only on the very shortest rows.
+  const int32_t most_vocab = p.top_n() ? 16 : RowGroup::kMostVocab;
   const bool sortable = p.task == Task::kSample && p.vocab.size <= SortedGroupRow::kMostVocab;
-  return known && simple && (sortable || !selects(p)) &&
-         p.vocab.size <= (scalar ? 16 : RowGroup::kMostVocab) &&
-         p.batch.rows >= RowGroup::kRows / 2;
+  return known && simple && (sortable || !selects(p)) && p.vocab.size <= most_vocab &&
+         GroupRows::are_enough(p);
 }
 
 void solve_short_rows(const Problem& p, const Loops& loops, const ThreadPool& pool) {
-  const auto solve = selects(p)                  ? solve_group<Task::kSample, SortedGroupRow>
-                     : p.task == Task::kSample   ? solve_group<Task::kSample>
-                     : p.task == Task::kLogprobs ? solve_group<Task::kLogprobs>
-                                                 : solve_group<Task::kCdfOrScore>;
-  const int64_t groups = (int64_t(p.batch.rows) - 1) / RowGroup::kRows + 1;
-  for_each_item(groups, 2 * RowGroup::kRows * (p.vocab.size + 16), pool,
-                [&](uint32_t group) { solve(p, group * RowGroup::kRows, loops); });
+  const auto solve = selects(p)                    ? solve_group<Task::kSample, SortedGroupRow>
+                     : p.task == Task::kSample     ? solve_group<Task::kSample>
+                     : p.task == Task::kLogprobs   ? solve_group<Task::kLogprobs>
+                     : has_results_beyond_token(p) ? solve_group<Task::kCdfOrScore>
+                                                   : solve_group<Task::kCdfOrScore, GroupRow, true>;
+  GroupRows::for_each(p, pool, [&](GroupRows rows) { solve(p, rows, loops); });
 }
 
 }  // namespace jax_sample::cpu

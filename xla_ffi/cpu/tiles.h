@@ -48,15 +48,25 @@ class Tiles {
     }
   }
 
-  // NaN if any logit is. Also records the maxima that `bound_for_count` needs.
+  // NaN if any logit is.
   Value maximum() {
+    Value found = -kInfinity;
+    for_each([&](const Logit* tile, int32_t, int32_t size) {
+      const Value own = loops_.maximum(tile, size);
+      if (own > found || own != own) found = own;
+    });
+    return found;
+  }
+
+  // The same, from a slower pass that also records the maxima that `bound_for_count` needs.
+  Value maximum_of_groups() {
     groups_ = pad(std::min(logits_.size, kTile));
     std::fill_n(maxima_, groups_, kMinusInfinity);
     bool has_nan = false;
     for_each([&](const Logit* tile, int32_t, int32_t size) {
       has_nan |= loops_.update_maxima(tile, size, maxima_);
     });
-    return has_nan ? kNaN : widen(logit_of(loops_.greatest(maxima_, groups_)));
+    return has_nan ? kNaN : widen(logit_of<Logit>(loops_.greatest(maxima_, groups_)));
   }
 
   // A value that at least `count` tokens reach: that of group maximum number `count`. Groups
@@ -71,7 +81,7 @@ class Tiles {
         merged[at] = std::max(merged[at], merged[groups / 2 + at]);
     }
     std::nth_element(merged, merged + count - 1, merged + groups, std::greater<>());
-    return widen(logit_of(merged[count - 1]));
+    return widen(logit_of<Logit>(merged[count - 1]));
   }
 
   int32_t groups_reaching(Value value) const {
@@ -90,7 +100,7 @@ class Tiles {
       int32_t low = kMinusInfinity, high = kInfinityBits<Logit>;
       while (low < high) {
         const int32_t middle = (low + high) >> 1;
-        const bool below = widen(logit_of(middle)) < value;
+        const bool below = widen(logit_of<Logit>(middle)) < value;
         low = below ? middle + 1 : low;
         high = below ? high : middle;
       }
@@ -110,12 +120,9 @@ class Tiles {
 
   static int32_t pad(int32_t size) { return (size + kTileStep - 1) / kTileStep * kTileStep; }
 
-  static Logit logit_of(Signed<Logit> x) { return bit_cast<Logit>(flip_negatives<Logit>(x)); }
-
   const Logit* load(const Stored* stored, int32_t size) {
     if (size < pad(size)) {
-      const auto padding =
-          bit_cast<Stored>(flip_negatives<Stored>(Signed<Stored>(~kInfinityBits<Stored>)));
+      const Stored padding = logit_of<Stored>(~kInfinityBits<Stored>);
       std::fill(std::copy_n(stored, size, padded_), padded_ + pad(size), padding);
       stored = padded_;
     }

@@ -44,6 +44,38 @@ JAX_SAMPLE_INLINE void store(void* to, V vector) {
   memcpy(to, &vector, sizeof vector);
 }
 
+// Combines a vector's lanes, by applying `combine` to its halves until one lane is left.
+template <class V, class Combine>
+JAX_SAMPLE_INLINE auto reduce_lanes(V vector, Combine combine) {
+  using Lane = std::decay_t<decltype(vector[0])>;
+  constexpr int kHalf = sizeof(V) / sizeof(Lane) / 2;
+  if constexpr (kHalf == 1) {
+    return Lane(combine(Lane(vector[0]), Lane(vector[1])));
+  } else {
+    Vector<Lane, kHalf> halves[2];
+    store(halves, vector);
+    return reduce_lanes(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <class V>
+JAX_SAMPLE_INLINE auto sum_lanes(V vector) {
+  return reduce_lanes(vector, [](auto a, auto b) { return a + b; });
+}
+
+// A NaN becomes `least`. GCC 12 makes two instructions of the generic form, where x86 needs one.
+JAX_SAMPLE_INLINE Floats at_least(Floats x, float least) {
+#if defined(__AVX512BW__)
+  return _mm512_maskz_max_ps(0xffff, x, _mm512_set1_ps(least));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(x, _mm256_set1_ps(least));
+#elif defined(__SSE2__)
+  return _mm_max_ps(x, _mm_set1_ps(least));
+#else
+  return x > least ? x : least;
+#endif
+}
+
 // Bit i is set if lane i of a comparison's result is.
 template <class V>
 JAX_SAMPLE_INLINE uint64_t lane_bits(V flags) {
