@@ -28,6 +28,25 @@ static void test_soft_cap(Checks& checks, uint32_t step) {
                 "the soft cap is accurate");
 }
 
+// The passes spare the cap where they can. A copy in which every logit is capped gives the same.
+static void test_spared_caps(Checks& checks, LogitType type, Task task, Model model,
+                             uint32_t seed) {
+  for (const int32_t vocab : {2049, 9001}) {
+    for (const int32_t history : {0, 200}) {
+      Case<HostMemory> job(type, task, 60, vocab, ++seed, model);
+      Problem& p = job.problem;
+      std::vector<float> capped = job.values();
+      for (float& logit : capped) logit = p.soft_cap(logit);
+      if (history) add_edits(job, history);
+      CpuRunner{}.solve(p);
+      const Results spared = job.take_results();
+      p.type = LogitType::kFloat32, p.soft_cap = {}, p.logits.data = capped.data();
+      CpuRunner{}.solve(p);
+      checks.expect_same(spared, job.take_results(), "a cap and a capped copy", p);
+    }
+  }
+}
+
 static void test_steps(Checks& checks) {
   uint32_t seed = 0;
   for (const LogitType type : {LogitType::kFloat16, LogitType::kBFloat16, LogitType::kFloat32}) {
@@ -174,6 +193,7 @@ int main(int argc, char** argv) {
   const auto test_routes = [&](LogitType type, Task task, Model model = {}) {
     test_short_rows(checks, type, task, model, seed += 10);
     if (task == Task::kCdfOrScore) test_plain_scores(checks, type, model, seed += 10);
+    if (model.soft_cap) test_spared_caps(checks, type, task, model, seed += 10);
     if (task == Task::kSample) test_repeated_rows(checks, type, model, seed += 10);
   };
   for_each_kernel(test_routes);

@@ -24,13 +24,16 @@ void forbid(const Logit* tile, int32_t size, const uint32_t* words, Logit* out) 
 }
 
 template <class Logit>
-void transform(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out) {
+void transform(const Logit* tile, int32_t size, OptionalSoftCap cap, float least, float* out) {
   if (cap.is_identity()) {
     for (int32_t at = 0; at < size; at += kLanes) store(out + at, load_floats(tile + at));
     return;
   }
   for (int32_t at = 0; at < size; at += kLanes) {
-    store(out + at, cap.soft_cap.apply<Floats, Vector<double, kLanes>>(load_floats(tile + at)));
+    const Floats stored = load_floats(tile + at);
+    const bool is_needed = lane_bits(~(stored < least));
+    store(out + at, is_needed ? cap.soft_cap.apply<Floats, Vector<double, kLanes>>(stored)
+                              : Floats{} - kInfinity);
   }
 }
 

@@ -55,8 +55,8 @@ struct TypedLoops {
 
   // The loops from here on are null for float64.
 
-  // Widens the tile, and applies any cap.
-  void (*transform)(const Logit* tile, int32_t size, OptionalSoftCap cap, float* out);
+  // Widens the tile, and applies any cap. Stored logits under `least` may become -inf instead.
+  void (*transform)(const Logit* tile, int32_t size, OptionalSoftCap cap, float least, float* out);
   // Sums over the tokens above `value`, and those equal to it up to offset `last`. The surprisal is
   // 0 unless it is asked for.
   SoftmaxSums (*sum)(const Logit* tile, int32_t size, float value, int32_t last,

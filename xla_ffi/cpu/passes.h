@@ -138,9 +138,10 @@ class Passes : public OneThread {
 
   uint32_t count_kept(SortKey cut) {
     uint32_t count = 0;
-    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      count += loops_.count(tile, size, Order<float>::value(cut), last_tie(cut, start));
-    });
+    tiles_.for_each_reaching(
+        Order<float>::value(cut), [&](const Logit* tile, int32_t start, int32_t size) {
+          count += loops_.count(tile, size, Order<float>::value(cut), last_tie(cut, start));
+        });
     return count;
   }
 
@@ -241,7 +242,7 @@ class Passes : public OneThread {
   int32_t nth_reaching(Value value, int32_t count) {
     int32_t index = kLastIndex;
     const auto threshold = Tiles<Source>::threshold_of(value);
-    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
+    tiles_.for_each_reaching(value, [&](const Logit* tile, int32_t start, int32_t size) {
       const int32_t found = count ? loops_.collect(tile, size, threshold, offsets_) : 0;
       for (int32_t at = 0; at < found && count; ++at) {
         if (widen(tile[offsets_[at]]) >= value && --count == 0) index = start + offsets_[at];
@@ -256,10 +257,11 @@ class Passes : public OneThread {
   void collect_tiles(SortKey cut, Visit visit) {
     const auto with_ties = Tiles<Source>::threshold_of(Order<Value>::value(cut));
     const auto past_ties = Tiles<Source>::threshold_above(cut >> 32);
-    tiles_.for_each([&](const Logit* tile, int32_t start, int32_t size) {
-      const auto threshold = start > Order<Value>::index(cut) ? past_ties : with_ties;
-      visit(tile, start, size, loops_.collect(tile, size, threshold, offsets_));
-    });
+    tiles_.for_each_reaching(
+        Order<Value>::value(cut), [&](const Logit* tile, int32_t start, int32_t size) {
+          const auto threshold = start > Order<Value>::index(cut) ? past_ties : with_ties;
+          visit(tile, start, size, loops_.collect(tile, size, threshold, offsets_));
+        });
   }
 
   template <class Visit>

@@ -22,40 +22,23 @@ class Tiles {
   // Calls visit(tile, first token, padded size) for each tile from token `begin` up to `end`.
   template <class Visit>
   void for_each(Visit visit, int64_t begin = 0, int64_t end = kLastIndex) {
-    [[maybe_unused]] const Edit *edit = nullptr, *last_edit = nullptr;
-    if constexpr (Source::kEdited) {
-      if (logits_.edits.count) {
-        last_edit = logits_.edits.list() + logits_.edits.count;
-        edit = std::partition_point(logits_.edits.list(), last_edit,
-                                    [&](const Edit& edit) { return edit.token < begin; });
-      }
-    }
-    for (int64_t first = begin; first < std::min<int64_t>(end, logits_.size); first += kTile) {
-      const int32_t size = std::min<int64_t>(logits_.size - first, kTile), padded = pad(size);
-      const Logit* tile = load(logits_.data + first, size);
-      if (logits_.mask.present()) {
-        uint32_t words[kTile / 32];
-        for (int32_t at = 0; at < padded / 32; ++at) words[at] = logits_.mask.word(first / 32 + at);
-        loops_.forbid(tile, padded, words, copy_);
-        tile = copy_;
-      }
-      if constexpr (Source::kEdited) {
-        for (; edit != last_edit && edit->token < first + size; ++edit) {
-          copy_[edit->token - first] = edit->value;
-        }
-      }
-      visit(tile, int32_t(first), padded);
-    }
+    for_each_with({}, visit, begin, end);
+  }
+
+  // The same, but a token whose value is under `least` may be -inf in its tile.
+  template <class Visit>
+  void for_each_reaching(Value least, Visit visit) {
+    for_each_with({true, spares_cap() ? least_stored(least) : -kInfinity}, visit);
   }
 
   // NaN if any logit is.
   Value maximum() {
     Value found = -kInfinity;
-    for_each([&](const Logit* tile, int32_t, int32_t size) {
+    for_each_with({!maxima_are_stored()}, [&](const Logit* tile, int32_t, int32_t size) {
       const Value own = loops_.maximum(tile, size);
       if (own > found || own != own) found = own;
     });
-    return found;
+    return value_of_maximum(found);
   }
 
   // The same, from a slower pass that also records the maxima that `bound_for_count` needs.
@@ -63,10 +46,11 @@ class Tiles {
     groups_ = pad(std::min(logits_.size, kTile));
     std::fill_n(maxima_, groups_, kMinusInfinity);
     bool has_nan = false;
-    for_each([&](const Logit* tile, int32_t, int32_t size) {
+    for_each_with({!maxima_are_stored()}, [&](const Logit* tile, int32_t, int32_t size) {
       has_nan |= loops_.update_maxima(tile, size, maxima_);
     });
-    return has_nan ? kNaN : widen(logit_of<Logit>(loops_.greatest(maxima_, groups_)));
+    if (has_nan) return kNaN;
+    return value_of_maximum(widen(logit_of<Logit>(loops_.greatest(maxima_, groups_))));
   }
 
   // A value that at least `count` tokens reach: that of group maximum number `count`. Groups
@@ -81,10 +65,11 @@ class Tiles {
         merged[at] = std::max(merged[at], merged[groups / 2 + at]);
     }
     std::nth_element(merged, merged + count - 1, merged + groups, std::greater<>());
-    return widen(logit_of<Logit>(merged[count - 1]));
+    return value_of_maximum(widen(logit_of<Logit>(merged[count - 1])));
   }
 
   int32_t groups_reaching(Value value) const {
+    if (maxima_are_stored()) value = least_stored(value);
     return std::count_if(
         maxima_, maxima_ + groups_,
         [threshold = threshold_of(value)](auto maximum) { return maximum >= threshold; });
@@ -120,7 +105,60 @@ class Tiles {
 
   static int32_t pad(int32_t size) { return (size + kTileStep - 1) / kTileStep * kTileStep; }
 
-  const Logit* load(const Stored* stored, int32_t size) {
+  // On a CPU a soft cap costs several times what the rest of a pass does. It never decreases, so a
+  // pass can find maxima among the stored logits, and need not cap those under its threshold.
+  struct Capping {
+    bool is_on = true;
+    float least_stored = -kInfinity;
+  };
+
+  // Finding a threshold's stored logit takes about as long as capping half a tile.
+  bool spares_cap() const { return !logits_.transform.is_identity() && logits_.size > kTile; }
+
+  // An edit's value has been capped already, and cannot be compared with stored logits.
+  bool maxima_are_stored() const {
+    if constexpr (Source::kEdited) return spares_cap() && !logits_.edits.count;
+    return false;
+  }
+
+  Value value_of_maximum(Value maximum) const {
+    return maxima_are_stored() ? logits_.transform(maximum) : maximum;
+  }
+
+  float least_stored(Value value) const {
+    if constexpr (Source::kEdited) return logits_.transform.soft_cap.stored_range(value).least;
+    return -kInfinity;
+  }
+
+  template <class Visit>
+  void for_each_with(Capping capping, Visit visit, int64_t begin = 0, int64_t end = kLastIndex) {
+    [[maybe_unused]] const Edit *edit = nullptr, *last_edit = nullptr;
+    if constexpr (Source::kEdited) {
+      if (logits_.edits.count) {
+        last_edit = logits_.edits.list() + logits_.edits.count;
+        edit = std::partition_point(logits_.edits.list(), last_edit,
+                                    [&](const Edit& edit) { return edit.token < begin; });
+      }
+    }
+    for (int64_t first = begin; first < std::min<int64_t>(end, logits_.size); first += kTile) {
+      const int32_t size = std::min<int64_t>(logits_.size - first, kTile), padded = pad(size);
+      const Logit* tile = load(logits_.data + first, size, capping);
+      if (logits_.mask.present()) {
+        uint32_t words[kTile / 32];
+        for (int32_t at = 0; at < padded / 32; ++at) words[at] = logits_.mask.word(first / 32 + at);
+        loops_.forbid(tile, padded, words, copy_);
+        tile = copy_;
+      }
+      if constexpr (Source::kEdited) {
+        for (; edit != last_edit && edit->token < first + size; ++edit) {
+          copy_[edit->token - first] = edit->value;
+        }
+      }
+      visit(tile, int32_t(first), padded);
+    }
+  }
+
+  const Logit* load(const Stored* stored, int32_t size, Capping capping) {
     if (size < pad(size)) {
       const Stored padding = logit_of<Stored>(~kInfinityBits<Stored>);
       std::fill(std::copy_n(stored, size, padded_), padded_ + pad(size), padding);
@@ -129,7 +167,8 @@ class Tiles {
     if constexpr (Source::kPlain) {
       return stored;
     } else {
-      stored_loops_.transform(stored, pad(size), logits_.transform, copy_);
+      const OptionalSoftCap cap = capping.is_on ? logits_.transform : OptionalSoftCap{};
+      stored_loops_.transform(stored, pad(size), cap, capping.least_stored, copy_);
       return copy_;
     }
   }
