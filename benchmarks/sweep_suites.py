@@ -109,7 +109,7 @@ def operands(key: jax.Array, rows: int, vocab: int, names: frozenset[str]) -> di
 def _calls_and_repeats(size: int, by: str) -> tuple[int, int]:
     if size >= (2**22 if on_gpu() else 2**14):
         # A chain adds up its results, which would cost as much as a call with a wide result.
-        return 1, 8 if on_gpu() and size <= 2**24 else 2
+        return 1, 8 if size <= 2**24 else 2
     return 2 if by == "jax/by_bisection" else 8, 16
 
 

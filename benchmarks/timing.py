@@ -19,8 +19,13 @@ class Job:
     function: Callable[[jax.Array, Any], Any]  # Every array that it returns counts as read.
     inputs: Sequence[Any]  # which the calls take in turn
     calls: int  # A single call suits one that takes long, and also gives XLA's count of bytes.
-    repeats: int = 1  # of all the calls, in a loop on the device
+    repeats: int = 1  # of all the calls, in a loop on a GPU
     key_shape: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        # XLA's CPU compiler would move the calls out of the loop, and so make them only once.
+        if jax.default_backend() != "gpu":
+            self.repeats = 1
 
     @property
     def is_single(self) -> bool:

@@ -67,6 +67,21 @@ def test_a_run_holds_the_jobs_that_were_selected(tmp_path):
     assert (tmp_path / "run.png").exists()
 
 
+@pytest.mark.parametrize(("calls", "repeats"), [(1, 1), (1, 2), (4, 1), (4, 8)])
+def test_a_job_makes_as_many_calls_as_its_time_is_divided_by(load, calls, repeats):
+    made = []
+
+    def counted(x):
+        made.append(x)
+        return x
+
+    job = load("timing").Job(
+        {}, lambda _, x: jax.pure_callback(counted, x, x), [np.float32(1)], calls, repeats
+    )
+    jax.block_until_ready(job.lower().compile()(*job.arguments()))
+    assert len(made) == job.calls * job.repeats
+
+
 def test_a_job_that_fails_leaves_the_others(load, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))  # which run.py changes
     job, inputs, records = load("timing").Job, [np.zeros(3, np.float32)], []
