@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import gc
+import uuid
 
 import jax
 import numpy as np
@@ -44,6 +45,9 @@ def test_a_scan_with_and_without_command_buffers(native, top_k, tmp_path):
             return logits.at[np.arange(4), token].add(-3.0), token
 
         return jax.lax.scan(step, logits, steps)[1]
+
+    # A program that JAX finds in its persistent cache is not compiled, and so leaves no dump.
+    decode.__name__ += uuid.uuid4().hex
 
     def run(name, **options):
         options |= {"xla_dump_to": str(tmp_path / name)}
