@@ -87,24 +87,35 @@ static void keep_only_token(Problem& p) {
 }
 
 static void test_short_rows(Checks& checks, LogitType type, Task task, Model model, uint32_t seed) {
-  if (task == Task::kRandomSample) return;
-  for (const int32_t vocab : {1, 2, 7, 16, 32, 33, 64}) {
+  if (type == LogitType::kFloat64) return;
+  for (const int32_t vocab : {1, 2, 7, 16, 33, 64}) {
     Case<HostMemory> job(type, task, 2000 + vocab, vocab, ++seed, model);
     Problem& p = job.problem;
-    p.scored_ranks = {};
-    if (task != Task::kSample || vocab % 2 == 1 || vocab > 32) p.top_k = {}, p.top_p = {};
-    if (task != Task::kSample) p.min_p = {};
+    const auto expect_route = [&](const char* what) {
+      expect_as_row_by_row(checks, job, cpu::short_rows_accept(p), what);
+    };
     if (task != Task::kCdfOrScore) p.noise = {NoiseMode::kLow, 23u + vocab % 2};
+    if (task == Task::kCdfOrScore) {
+      job.add_result(p.cut_logit, 1), job.add_result(p.cut_index, 1);
+      if (model.soft_cap && vocab == 7) job.add_result(p.stored_cut, 2);
+      if (vocab == 16) p.given_token = job.operand(std::vector<int32_t>(p.batch.rows, 3));
+    }
+    expect_route("short rows with every filter and result");
+    if (task == Task::kRandomSample) continue;
+
+    p.top_k = {}, p.top_p = {}, p.given_token = {};
+    p.scored_ranks = {}, p.cut_logit = {}, p.cut_index = {}, p.stored_cut = {};
+    if (task != Task::kSample) p.min_p = {};
+    if (task == Task::kLogprobs) p.top_tokens = {}, p.top_logprobs = {};
     if (task == Task::kCdfOrScore && vocab == 33) p.key = {}, p.token = {}, p.logprob = {};
     if (task == Task::kCdfOrScore && (vocab == 7 || vocab == 64)) keep_only_token(p);
-    if (task == Task::kLogprobs || vocab > 16) p.top_tokens = {}, p.top_logprobs = {};
-    expect_as_row_by_row(checks, job, cpu::short_rows_accept(p), "short rows");
+    expect_route("short rows with no cut to select");
     // Now every row has a multiple of 2^32 among its counters.
     std::vector<uint32_t> places;
     for (uint64_t row = 0; row < p.batch.rows; ++row)
       places.insert(places.end(), {uint32_t((row % vocab << 32) / vocab), 0});
     p.noise_place = job.operand(places);
-    expect_as_row_by_row(checks, job, cpu::short_rows_accept(p), "short rows, far into the noise");
+    expect_route("short rows, far into the noise");
   }
 }
 

@@ -165,6 +165,7 @@ const Loops JAX_SAMPLE_LOOPS = {typed_loops<Float16>(),
                                 find_maxima,
                                 sum_rows,
                                 weigh_rows,
+                                rank_rows,
                                 log_totals,
                                 draw_rows};
 

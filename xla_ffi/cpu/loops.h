@@ -80,7 +80,9 @@ struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, Typ
   // Each of these fills in the members of a RowGroup that name it.
   void (*find_maxima)(RowGroup& group);
   void (*sum_rows)(RowGroup& group, float unit, bool with_surprisal);
-  void (*weigh_rows)(RowGroup& group, float unit);
+  void (*weigh_rows)(const RowGroup& group, const RowGroup::Scales& scales, float unit,
+                     RowGroup::PerToken& weights);
+  void (*rank_rows)(RowGroup& group);
   void (*log_totals)(RowGroup& group, float unit);
   void (*draw_rows)(RowGroup& group, const Noise& noise);
 };

@@ -19,6 +19,23 @@ void find_maxima(RowGroup& group) {
   }
 }
 
+// A token's position is the number of tokens before it. Unlike a sort, this has no branch.
+void rank_rows(RowGroup& group) {
+  const int32_t vocab = group.vocab;
+  for (int32_t token = 0; token < vocab; ++token) {
+    for (int32_t row = 0; row < RowGroup::kRows; row += kLanes) {
+      const auto logits_of = [&](int32_t any) { return load<Floats>(&group.logits[any][row]); };
+      const Floats own = logits_of(token);
+      Ints before = {};
+      for (int32_t other = 0; other < token; ++other)
+        before = logits_of(other) >= own ? before + 1 : before;
+      for (int32_t other = token + 1; other < vocab; ++other)
+        before = logits_of(other) > own ? before + 1 : before;
+      store(&group.positions[token][row], before);
+    }
+  }
+}
+
 // Scale::log2_weight, with another row's scale in each lane.
 JAX_SAMPLE_INLINE Floats log2_weights(const RowGroup& group, const RowGroup::Scales& scales,
                                       int32_t token, int32_t row) {
@@ -29,7 +46,7 @@ JAX_SAMPLE_INLINE Floats log2_weights(const RowGroup& group, const RowGroup::Sca
   return exponent < 0.0f ? exponent : 0.0f;
 }
 
-using PerToken = float[RowGroup::kMostVocab][RowGroup::kRows];
+using PerToken = RowGroup::PerToken;
 
 // Each weight has the bits that it has in a tile.
 JAX_SAMPLE_INLINE void weigh(const RowGroup& group, const RowGroup::Scales& scales, float unit,
@@ -48,9 +65,10 @@ JAX_SAMPLE_INLINE void weigh(const RowGroup& group, const RowGroup::Scales& scal
   });
 }
 
-void weigh_rows(RowGroup& group, float unit) {
+void weigh_rows(const RowGroup& group, const RowGroup::Scales& scales, float unit,
+                PerToken& weights) {
   PerToken exponents;
-  weigh(group, group.draw_scales, unit, exponents, group.weights);
+  weigh(group, scales, unit, exponents, weights);
 }
 
 void sum_rows(RowGroup& group, float unit, bool with_surprisal) {

@@ -1,4 +1,4 @@
-// The route of very short rows with no cut to select. Its results are those of solve_row.
+// The route of many very short rows. Its results are those of solve_row.
 #pragma once
 
 #include "cpu/sampler.h"
