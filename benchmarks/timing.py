@@ -23,9 +23,11 @@ class Job:
     key_shape: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        # XLA's CPU compiler would move the calls out of the loop, and so make them only once.
+        # XLA's CPU compiler looks through barriers. It would move the calls out of the loop, and
+        # in jax 0.10 merge those that share an argument, so there each call gets its own.
         if jax.default_backend() != "gpu":
             self.repeats = 1
+            self.inputs = [self.inputs[at % len(self.inputs)] for at in range(self.calls)]
 
     @property
     def is_single(self) -> bool:
