@@ -88,7 +88,7 @@ static void keep_only_token(Problem& p) {
 
 static void test_short_rows(Checks& checks, LogitType type, Task task, Model model, uint32_t seed) {
   if (type == LogitType::kFloat64) return;
-  for (const int32_t vocab : {1, 2, 7, 16, 33, 64}) {
+  for (const int32_t vocab : {1, 2, 7, 16, 32, 33, 64}) {
     Case<HostMemory> job(type, task, 2000 + vocab, vocab, ++seed, model);
     Problem& p = job.problem;
     const auto expect_route = [&](const char* what) {
