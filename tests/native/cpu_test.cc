@@ -151,7 +151,7 @@ static void test_log_totals(Checks& checks, uint32_t step) {
 }
 
 static void test_repeated_rows(Checks& checks, LogitType type, Model model, uint32_t seed) {
-  for (const int32_t vocab : {3, 100, 4099}) {
+  for (const int32_t vocab : {3, 40, 100, 4099}) {
     for (const uint32_t rows : {2, 44}) {
       Case<HostMemory> job(type, Task::kSample, 9 * rows, vocab, ++seed, model);
       Problem& p = job.problem;

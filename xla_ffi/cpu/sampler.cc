@@ -79,8 +79,13 @@ void make_edits(const Problem& problem, const ThreadPool& pool) {
 void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
   make_edits(problem, pool);
   if (plain_scores_accept(problem)) return solve_plain_scores(problem, loops, pool);
-  if (short_rows_accept(problem)) return solve_short_rows(problem, loops, pool);
-  if (repeated_rows_accept(problem)) return solve_repeated_rows(problem, loops, pool);
+  // The short route ranks a row again for each draw from it, in time that grows as the square of
+  // its length. Only in the shortest rows is that cheaper than sharing one selection.
+  const bool ranking_is_slow = (problem.top_k || problem.top_p) && problem.vocab.size > 32;
+  const bool is_repeated = repeated_rows_accept(problem);
+  if (short_rows_accept(problem) && !(is_repeated && ranking_is_slow))
+    return solve_short_rows(problem, loops, pool);
+  if (is_repeated) return solve_repeated_rows(problem, loops, pool);
   for_each_item(problem.batch.rows, problem.vocab.size, pool,
                 [&](uint32_t row) { solve_row(problem, row, loops); });
 }
