@@ -23,6 +23,14 @@ JAX_SAMPLE_INLINE float max_or_nan(float a, float b) {
 
 JAX_SAMPLE_INLINE double max_or_nan(double a, double b) { return a > b || a != a ? a : b; }
 
+// 1 if a >= b, and otherwise 0. For floats, the compiler would not use the one instruction for it.
+JAX_SAMPLE_INLINE float one_if_at_least(float a, float b) {
+  asm("set.ge.f32.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+JAX_SAMPLE_INLINE float one_if_at_least(double a, double b) { return a >= b; }
+
 // float and double.
 template <class Logit, bool kPaired = sizeof(Logit) == 2>
 struct alignas(16) Packet {
@@ -55,12 +63,15 @@ struct alignas(16) Packet {
 
   // Bit i is set if token i of a load's packets reaches `threshold`.
   static JAX_SAMPLE_INLINE uint32_t marks(const Packet* packets, Threshold threshold) {
-    uint32_t marks = 0;
+    // The bits are added up as floats, which takes half the work off the busy integer pipe. Every
+    // sum is exact, and the start of 2^23 puts it in the low bits of the mantissa.
+    float sum = 0x1p23f;
 #pragma unroll
     for (int at = 0; at < kPacketsPerLoad * kTokens; ++at) {
-      if (packets[at / kTokens].logits[at % kTokens] >= threshold) marks |= 1u << at;
+      sum =
+          fmaf(one_if_at_least(packets[at / kTokens].value(at % kTokens), threshold), 1 << at, sum);
     }
-    return marks;
+    return __float_as_uint(sum) & 0xffff;
   }
 };
 

@@ -15,21 +15,29 @@ JAX_SAMPLE_INLINE bool has_all(const Source& row, int32_t first, int32_t count) 
   return row.has(first) && row.has(first + count - 1);
 }
 
+// The same mask. The compiler would otherwise work out the row's address again for each word.
+JAX_SAMPLE_INLINE Bitmask with_one_address(const Bitmask& mask) {
+  return {opaque(mask.words), mask.word_count};
+}
+
 // A thread's share of a tile that a block has loaded.
 template <class Source, int kThreads>
 struct BlockTile {
   static constexpr int kTokens = kTileTokens / kThreads;
 
   JAX_SAMPLE_INLINE BlockTile(const Source& row, int32_t start) : first(start + threadIdx.x) {
-    const auto* const own = opaque(row.data + first);
+    // A token outside the row loads the row's last logit, and then drops it. Loads with conditions
+    // run out of predicate registers, and the later ones then wait for the earlier.
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
-      logits[at] = row.has(token(at)) ? row.load(own + at * kThreads) : -kInfinity;
+      const float logit = row.load(row.data + min(token(at), uint32_t(row.size - 1)));
+      logits[at] = row.has(token(at)) ? logit : -kInfinity;
     }
     if (!row.mask.present()) return;
+    const Bitmask mask = with_one_address(row.mask);
 #pragma unroll
     for (int at = 0; at < kTokens; ++at) {
-      if (!row.mask.allows(token(at))) logits[at] = -kInfinity;
+      if (!mask.allows(token(at))) logits[at] = -kInfinity;
     }
   }
 
@@ -136,9 +144,9 @@ class WarpTile {
       }
     }
     if (__builtin_expect(!row.mask.present(), true)) return;
+    const Bitmask mask = with_one_address(row.mask);
 #pragma unroll
-    for (int at = 0; at < kPackets; ++at)
-      packets_[at].keep(bits_from(row.mask, first + at * kStride));
+    for (int at = 0; at < kPackets; ++at) packets_[at].keep(bits_from(mask, first + at * kStride));
   }
 
   static JAX_SAMPLE_INLINE uint32_t bits_from(const Bitmask& bits, int32_t token) {

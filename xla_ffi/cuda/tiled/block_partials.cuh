@@ -8,23 +8,27 @@
 
 namespace jax_sample::cuda {
 
+// The kernel is chosen for up to this many tiles an SM. Told of that, the compiler spends registers
+// on running a thread's hashes side by side.
+constexpr int kMostTilesPerSm = 7;
+
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kDrawThreads)
+__global__ void __launch_bounds__(kPartialThreads, kMostTilesPerSm)
     block_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
   let_next_kernel_start();
-  Block block(storage, kDrawThreads);
+  Block block(storage, kPartialThreads);
   const uint32_t number = blockIdx.y;
   const Settings settings = problem.settings_of</*kFlat=*/true>(number);
   const Source row = problem.logits_of<Source, /*kFlat=*/true>(number);
-  BlockTile<Source, kDrawThreads> tile(row, tile_origin<kTask>(row) + blockIdx.x * kTileTokens);
+  BlockTile<Source, kPartialThreads> tile(row, tile_origin<kTask>(row) + blockIdx.x * kTileTokens);
   const DrawParams params(problem, number, settings);
 
   float maximum = -kInfinity;
 #pragma unroll
   for (const float logit : tile.logits) maximum = max_or_nan(maximum, logit);
   DrawPartial partial = {};
-  if (params.greedy) {
+  if (__builtin_expect(params.greedy, false)) {
     partial.maximum = block.max(maximum);
   } else {
     if (params.filtered) {

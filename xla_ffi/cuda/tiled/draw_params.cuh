@@ -6,8 +6,8 @@
 
 namespace jax_sample::cuda {
 
-// The size of a block that draws from one tile, or from one row's partials.
-constexpr uint32_t kDrawThreads = 256;
+// The size of a block that makes partial draws.
+constexpr uint32_t kWarpsPerBlock = 4, kPartialThreads = kWarpsPerBlock * kWarp;
 
 // A tile does not know its row's maximum. That would only shift all scores alike, so an estimate
 // here is `logit * rate` plus the noise, both divided by log(2).

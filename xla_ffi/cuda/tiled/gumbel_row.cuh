@@ -8,9 +8,11 @@
 
 namespace jax_sample::cuda {
 
+constexpr uint32_t kReductionThreads = 256;
+
 template <class Source, Task kTask>
-class GumbelRow : public TiledRow<Source, kDrawThreads> {
-  using Base = TiledRow<Source, kDrawThreads>;
+class GumbelRow : public TiledRow<Source, kReductionThreads> {
+  using Base = TiledRow<Source, kReductionThreads>;
   using Base::block_, Base::maximum_, Base::row_, Base::tiles_;
 
  public:
@@ -56,16 +58,18 @@ class GumbelRow : public TiledRow<Source, kDrawThreads> {
   }
 
   // Where the estimates could not tell, this draws again with exact scores. It reads only the tiles
-  // whose best token is not clearly behind one that is kept.
+  // whose best token is not clearly behind one that is kept. Under min-p some row of a large batch
+  // nearly always comes here, and the whole call waits for it.
   JAX_SAMPLE_INLINE int32_t draw(SortKeyOf<float> cut, const Draw& general) {
     if (winner_ >= 0) return winner_;
     // Ours is the same noise, but the compiler knows it to be "low" and leaves out half the code.
     const Draw draw = {general.scale, noise_};
+    const auto best_is_kept = [&](const DrawPartial& partial) {
+      return estimates_hold_ && partial.best_logit >= Order<float>::value(cut);
+    };
     uint32_t kept_level = 0;
     Base::for_each(partials_, [&](const DrawPartial& partial, uint32_t) {
-      if (estimates_hold_ && partial.best_logit >= Order<float>::value(cut)) {
-        kept_level = max(kept_level, partial.best.level);
-      }
+      if (best_is_kept(partial)) kept_level = max(kept_level, partial.best.level);
     });
     const ApproxBest kept = {block_.template reduce<Max>(kept_level)};
 
@@ -77,16 +81,40 @@ class GumbelRow : public TiledRow<Source, kDrawThreads> {
       const bool in_doubt = partial.maximum >= least &&
                             (partial.best.level >= kept.level || kept.is_close(partial.best.level));
       for (uint32_t left = __ballot_sync(kAllLanes, in_doubt); left; left &= left - 1) {
-        const int32_t start = tile_origin<kTask>(row_) + (first + __ffs(left) - 1) * kTileTokens;
-        Base::for_each_token(start, [&](float logit, uint32_t token) {
+        const uint32_t number = first + __ffs(left) - 1;
+        const DrawPartial own = partials_[number];
+        // A best token that is certain and kept beats the rest of its tile, which is then not read.
+        Tokens tokens = best_is_kept(own) && own.best.is_certain()
+                            ? Tokens{own.best.token, threadIdx.x == kReductionThreads - 1}
+                            : tokens_reaching(least, number);
+        // Few blocks run this code, so it is seldom in the instruction cache. One copy of it is
+        // fetched sooner than one for each of a thread's tokens.
+#pragma unroll 1
+        for (; tokens.marks; tokens.marks &= tokens.marks - 1) {
+          const uint32_t token = tokens.first + (__ffs(tokens.marks) - 1) * kReductionThreads;
+          const float logit = row_.at(token);
           if (logit >= least) best = draw.consider(best, logit, token);
-        });
+        }
       }
     }
     return Order<float>::index(block_.template reduce<Max>(best));
   }
 
  private:
+  // Some of a thread's tokens. Bit i of `marks` stands for token first + i * kReductionThreads.
+  struct Tokens {
+    uint32_t first, marks;
+  };
+
+  JAX_SAMPLE_INLINE Tokens tokens_reaching(float least, uint32_t tile_number) const {
+    const BlockTile<Source, kReductionThreads> tile(
+        row_, tile_origin<kTask>(row_) + tile_number * kTileTokens);
+    uint32_t marks = 0;
+#pragma unroll
+    for (int at = 0; at < tile.kTokens; ++at) marks |= (tile.logits[at] >= least) << at;
+    return {tile.token(0), marks};
+  }
+
   const DrawPartial* const partials_;
   Noise noise_;
   bool estimates_hold_ = false;
@@ -104,20 +132,23 @@ constexpr int kReductionsPerSm =
 #endif
 
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kDrawThreads, kReductionsPerSm<kTask>)
+__global__ void __launch_bounds__(kReductionThreads, kReductionsPerSm<kTask>)
     reduce_draws(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
   const uint32_t number = blockIdx.x;
   Settings settings = problem.settings_of</*kFlat=*/true>(number);
   settings.random_val = Settings{}.random_val;  // This route has none, so it need not look.
+  // Few rows need the Rule for a token alone, so their settings wait here and not in registers. The
+  // row's constructor has a barrier, after which all threads can read them.
+  __shared__ Settings saved_settings;
+  if (kTask == Task::kSample && threadIdx.x == 0) saved_settings = settings;
   GumbelRow<Source, kTask> row(grid, problem, number, settings, storage);
   if (__builtin_expect(
           kTask == Task::kSample && row.winner() >= 0 && is_valid(settings, row.maximum()), true)) {
     if (threadIdx.x == 0) problem.token.set(number, row.winner());
     return;
   }
-  // Few rows come this far for a token alone, so the others keep no registers for their settings.
-  if (kTask == Task::kSample) settings = problem.settings_of</*kFlat=*/true>(opaque(number));
+  if (kTask == Task::kSample) settings = saved_settings;
   Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
 }
 

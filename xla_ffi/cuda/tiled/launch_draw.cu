@@ -11,7 +11,7 @@ uint32_t choose_block_tiles(const Problem& p, int64_t sms) {
   const int64_t tiles = p.batch.rows * tiles_in_row(p.vocab.size);
   const bool min_p = p.min_p.width != kAbsent;
   // Min-p leaves so few tokens that pruning pays sooner.
-  if (tiles <= sms * (min_p ? 2 : 7)) return 1;
+  if (tiles <= sms * (min_p ? 2 : kMostTilesPerSm)) return 1;
   // A block with more tiles spreads the cost of its start and prunes better, but the last such
   // blocks leave the chip idle for longer.
   const bool longest =
@@ -22,15 +22,15 @@ uint32_t choose_block_tiles(const Problem& p, int64_t sms) {
 template <class Source, Task kTask>
 Status launch_draw(const Problem& problem, const Workspaces& workspaces, LaunchOverrides overrides,
                    const Launcher& launcher) {
-  TiledLaunch launch(problem, workspaces, address_of(reduce_draws<Source, kTask>), kDrawThreads);
+  TiledLaunch launch(problem, workspaces, address_of(reduce_draws<Source, kTask>),
+                     kReductionThreads);
   JAX_SAMPLE_TRY(query_device(launch.reduction, launch.device));
   TileGrid& grid = launch.grid;
   grid.block_tiles = overrides.block_tiles ? overrides.block_tiles
                                            : choose_block_tiles(problem, launch.device.sms);
   const bool by_blocks = grid.block_tiles == 1;
   // A row's blocks start together, which suits the memory better than a block of each row.
-  const Launch shape = {(grid.tiles - 1) / grid.block_tiles + 1, grid.rows,
-                        by_blocks ? kDrawThreads : kWarpsPerBlock * kWarp};
+  const Launch shape = {(grid.tiles - 1) / grid.block_tiles + 1, grid.rows, kPartialThreads};
   return launch.run(
       address_of(by_blocks ? block_partials<Source, kTask> : warp_partials<Source, kTask>), shape,
       overrides, launcher);

@@ -45,13 +45,6 @@ class TiledRow {
     }
   }
 
-  template <class Visit>
-  JAX_SAMPLE_INLINE void for_each_token(int32_t tile_start, Visit visit) const {
-    const BlockTile<Source, kThreads> tile(row_, tile_start);
-#pragma unroll
-    for (int at = 0; at < tile.kTokens; ++at) visit(tile.logits[at], tile.token(at));
-  }
-
   // The row's first token is in the first tile that has its maximum. Tile 0 starts at `origin`.
   template <class Partial>
   JAX_SAMPLE_INLINE SortKey first_in(const Partial* partials, int32_t origin) {
@@ -59,10 +52,12 @@ class TiledRow {
     for_each(partials, [&](const Partial& partial, uint32_t tile) {
       if (partial.maximum == maximum_) first_tile = min(first_tile, tile);
     });
-    for_each_token(origin + block_.reduce<Min>(first_tile) * kTileTokens,
-                   [&](float logit, uint32_t token) {
-                     if (logit == maximum_) first = min(first, token);
-                   });
+    const BlockTile<Source, kThreads> tile(row_,
+                                           origin + block_.reduce<Min>(first_tile) * kTileTokens);
+#pragma unroll
+    for (int at = 0; at < tile.kTokens; ++at) {
+      if (tile.logits[at] == maximum_) first = min(first, tile.token(at));
+    }
     return Order<float>::sort_key(maximum_, block_.reduce<Min>(first));
   }
 

@@ -13,8 +13,6 @@
 
 namespace jax_sample::cuda {
 
-constexpr uint32_t kWarpsPerBlock = 4;
-
 struct BlockState {
   TileQueue queues[kWarpsPerBlock];
   DrawParams params;
@@ -167,7 +165,7 @@ constexpr int kBlocksPerSm =
 #endif
 
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kWarpsPerBlock* kWarp, kBlocksPerSm<Source, kTask>)
+__global__ void __launch_bounds__(kPartialThreads, kBlocksPerSm<Source, kTask>)
     warp_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ BlockState shared;
   let_next_kernel_start();
