@@ -14,7 +14,7 @@ from timing import Job
 from workloads import GPU_DTYPES, GPU_ROWS, MODES, Models
 
 import jax_sample
-from jax_sample import _request
+from jax_sample._spec.tuning import Tuning
 
 
 def first_and_last(models: Models) -> Models:
@@ -38,13 +38,7 @@ def grid(source: Source) -> Iterator[Job]:
 def no_clusters(source: Source) -> Iterator[Job]:
     """The path of cards before Hopper, forced."""
 
-    def draw(key: jax.Array, logits: jax.Array, **settings: Any) -> jax.Array:
-        _request.TUNING["cluster_blocks"] = 1
-        try:
-            return jax_sample.sample(key, logits, **settings)
-        finally:
-            _request.TUNING.clear()
-
+    draw = functools.partial(jax_sample.sample, implementation=Tuning(cluster_blocks=1))
     for cell in source.cells(first_and_last(source.models), ("bfloat16",), GPU_ROWS):
         for mode, settings in MODES.items():
             yield cell.job(mode, "no clusters", functools.partial(draw, **settings))

@@ -1,21 +1,31 @@
 """The token sampler for JAX: exact, sort-free, and the same token as `jax.random.categorical`."""
 
-from . import _jaxlib_version  # noqa: F401  Must come first: it refuses a jaxlib that is too old.
-from ._arguments.logits import Penalties
-from ._bitmask import pack_bitmask
-from ._logits import Logits
-from ._logprobs import sample_with_logprobs
-from ._penalties import apply_penalties
-from ._random_sample import random_sample, workspace_size
-from ._sample import filter_logits, sample
-from ._score import log_prob, score
-from ._speculation import verify_draft
-from ._top_tokens import top_tokens
+import jax as _jax
+
+# The imports below would fail on an older jax in some obscure way.
+if _jax.__version_info__ < (0, 10, 2):
+    raise ImportError(
+        f"jax_sample needs jax 0.10.2 or later, and found {_jax.__version__}. "
+        'Upgrade with: pip install -U "jax>=0.10.2"'
+    )
+
+from ._api.arguments.fields import Penalties
+from ._api.export import export_checks
+from ._api.logits import Logits
+from ._api.logprobs import sample_with_logprobs
+from ._api.pack_bitmask import pack_bitmask
+from ._api.penalties import apply_penalties
+from ._api.random_sample import random_sample, workspace_size
+from ._api.sample import filter_logits, sample
+from ._api.score import log_prob, score
+from ._api.speculation import verify_draft
+from ._api.top_tokens import top_tokens
 
 __all__ = [
     "Logits",
     "Penalties",
     "apply_penalties",
+    "export_checks",
     "filter_logits",
     "log_prob",
     "pack_bitmask",

@@ -10,10 +10,10 @@ import jaxlib.version
 import numpy as np
 
 from . import sample
-from ._backends import BACKENDS, why_unavailable
+from ._backends.choice import BACKENDS, why_unavailable
 from ._backends.destination import Destination
 from ._backends.ffi import modules
-from ._request import Implementation
+from ._spec.tuning import Implementation
 
 
 def main() -> int:

@@ -6,10 +6,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import hypothesis
 import jax
 import pytest
-import transfer_guard
+from support import transfer_guard
 
-from jax_sample import _request
 from jax_sample._backends.ffi import modules
+from jax_sample._spec.tuning import Tuning
 
 if modules.cpu is None:
     pytest.exit(f"The tests need the native code. {modules.WHY_MISSING['cpu']}")
@@ -68,10 +68,9 @@ def native(request):
 
 def _route_fixture(tunings):
     @pytest.fixture(params=[*IMPLEMENTATIONS, *(f"fused:{name}" for name in tunings)])
-    def fixture(request, monkeypatch):
+    def fixture(request):
         name, _, tuning = request.param.partition(":")
-        monkeypatch.setattr(_request, "TUNING", tunings.get(tuning, {}))
-        return name
+        return Tuning(name, **tunings[tuning]) if tuning else name
 
     return fixture
 

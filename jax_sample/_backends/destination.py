@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 
 @dataclasses.dataclass(frozen=True)
 class Destination:
-    platform: str | None  # None is any platform but "cpu" and "cuda".
+    platform: str | None  # None is any platform that has no native back end.
     # JAX's client, or None. JAX does not tell a lowering rule which of the client's devices the
     # program is for, and runs one lowered program on any of them.
     client: Any = None

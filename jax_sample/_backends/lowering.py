@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from .. import _edits, _verification
-from .._arguments.table import RESULTS
-from .._request import Arrays, Request
-from . import BACKENDS, Backend, choose
+from .._math import edits
+from .._spec.arrays import Arrays
+from .._spec.request import Request
+from .._spec.table import RESULTS
+from . import verification
+from .choice import BACKENDS, Backend, choose
 from .destination import Destination
 
 
@@ -32,9 +34,8 @@ def lower(
         if 0 in request.batch:
             return [jnp.zeros(request.shape_of(n), RESULTS[n].dtype) for n in request.results]
         operands = dict(zip(names, arrays, strict=True))
-        results = _solve(
-            BACKENDS[chosen], operands, request.but(implementation=chosen), destination
-        )
+        tuning = request.tuning._replace(implementation=chosen)
+        results = _solve(BACKENDS[chosen], operands, request.but(tuning=tuning), destination)
         return [results[name] for name in request.results]
 
     return mlir.lower_fun(solve)(ctx, *values)
@@ -52,5 +53,5 @@ def _solve(
     if as_it_is:
         return solve(operands, request)
     if request.verifies:
-        return _verification.in_steps(solve, operands, request)
-    return solve(*_edits.applied(operands, request))
+        return verification.in_steps(solve, operands, request)
+    return solve(*edits.applied(operands, request))

@@ -10,9 +10,9 @@ from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
-from ..._arguments.table import INPUTS, RESULTS
-from ..._noise import Noise
-from ..._request import Arrays, Request
+from ..._spec.arrays import Arrays
+from ..._spec.request import Request
+from ..._spec.table import INPUTS, RESULTS
 from . import modules, workspace
 
 _call_p = Primitive("jax_sample_call")
@@ -24,19 +24,17 @@ def custom_call(
 ) -> Arrays:
     """Runs `request.implementation`. XLA may split the first `partitioned_axes` among devices."""
     results = {name: (request.shape_of(name), RESULTS[name].dtype) for name in request.results}
-    attributes, newer_attributes = _attributes(request), _attributes_of_v2(request)
-    attributes |= newer_attributes
+    attributes = _attributes(request)
     # XLA's partitioner takes an operand with only batch axes for a replicated one, and may then
     # gather the others. So every operand gets a last axis.
     operands = {n: x[..., None] if INPUTS[n].width == 1 else x for n, x in operands.items()}
     # Extra results, so that XLA plans them and a CUDA graph can replay their addresses.
     scratch = workspace.shapes(operands, request, platform, attributes, partitioned_axes)
     results |= {name: (shape, jnp.uint8) for name, shape in scratch.items()}
-    targets = modules.TARGETS_V2 if newer_attributes else modules.TARGETS
     names = {"operands": " ".join(operands), "results": " ".join(results)}
     arrays = _call_p.bind(
         *operands.values(),
-        target=targets[str(request.implementation)],
+        target=modules.TARGETS[str(request.implementation)],
         attributes=tuple((names | attributes).items()),
         results=tuple(results.values()),
         partitioned_axes=partitioned_axes,
@@ -45,28 +43,18 @@ def custom_call(
 
 
 def _attributes(request: Request) -> dict[str, Any]:
+    optional = ("soft_cap", "vocab_size", "draft_soft_cap", "draft_vocab_size")
     return {
         "noise_axes": sum(1 << axis for axis in request.noise.axes),
         "high_noise": request.noise.mode == "high",
+        "cdf": request.noise.mode == "cdf",
+        "uniform_bits": request.noise.uniform_bits,
         "temperature_last": request.temperature_last,
         "all_greedy": request.all_greedy,
         "kind": request.kind,
-        **dict(request.tuning),
+        **{name: value for name in optional if (value := getattr(request, name)) is not None},
+        **request.tuning.attributes,
     }
-
-
-def _attributes_of_v2(request: Request) -> dict[str, Any]:
-    """Only those that are in effect, so that all other calls keep the first release's targets."""
-    attributes: dict[str, Any] = {}
-    takes_uniforms = request.noise.mode != "cdf" or request.verifies
-    if request.noise.uniform_bits != Noise().uniform_bits and takes_uniforms:
-        attributes["uniform_bits"] = request.noise.uniform_bits
-    if request.noise.mode == "cdf":
-        attributes["cdf"] = True
-    for name in ("soft_cap", "vocab_size", "draft_soft_cap", "draft_vocab_size"):
-        if getattr(request, name) is not None:
-            attributes[name] = getattr(request, name)
-    return attributes
 
 
 def _abstract_eval(*_: Any, results: Any, **__: Any) -> list[jax.core.ShapedArray]:

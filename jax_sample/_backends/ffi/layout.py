@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from ..._request import Arrays, Request
+from ..._math import threefry
+from ..._spec.arrays import Arrays
+from ..._spec.request import Request
 from ..destination import Destination
 from .custom_call import custom_call
 
@@ -26,7 +28,7 @@ def _call_row_by_row(operands: Arrays, request: Request, platform: str | None) -
     cut = [at for at in range(rank) if any(shape[at] != 1 for shape in shapes)]
     order = cut + [at for at in range(rank) if at not in cut]
     if "key" in operands:
-        operands = operands | {"noise_place": request.noise_place(operands)}
+        operands = operands | {"noise_place": threefry.place(operands, request)}
 
     def spread(operand: jax.Array) -> jax.Array:
         shape = [request.batch[at] if at in cut else size for at, size in enumerate(operand.shape)]

@@ -13,9 +13,9 @@ import jax
 import jaxlib.version
 
 # Exported programs store these names. A change to a target's calling convention needs a new one.
-TARGETS = {"fused": "jax_sample_fused_v1", "cub": "jax_sample_cub_v1"}
-# The same handlers, for calls with an attribute that the first release would ignore in silence.
-TARGETS_V2 = {"fused": "jax_sample_fused_v2", "cub": "jax_sample_cub_v2"}
+TARGETS = {"fused": "jax_sample_fused_v2", "cub": "jax_sample_cub_v2"}
+# Only stored programs call these, and they lead to the same handlers.
+STORED_TARGETS = {"fused": "jax_sample_fused_v1", "cub": "jax_sample_cub_v1"}
 
 _REINSTALL = "pip install -v --force-reinstall --no-deps <jax_sample's folder or git URL>"
 _HOW_TO_BUILD = {
@@ -47,7 +47,7 @@ def _load(platform: str, routes: tuple[str, ...]) -> Any:
         )
         return None
     for route in routes:
-        for target in (TARGETS[route], TARGETS_V2[route]):
+        for target in (TARGETS[route], STORED_TARGETS[route]):
             xla_platform = "CUDA" if platform == "cuda" else platform
             jax.ffi.register_ffi_target(target, getattr(module, route), platform=xla_platform)
             jax.ffi.register_ffi_target_as_batch_partitionable(target)

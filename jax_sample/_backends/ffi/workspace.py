@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._arguments.table import EDITS, RESULTS
-from ..._request import Arrays, Request, Shape
+from ..._spec.arrays import Arrays
+from ..._spec.request import Request, Shape
+from ..._spec.table import EDITS, RESULTS
 from . import modules
 
 

@@ -6,9 +6,10 @@ Values of a whole row keep a last axis of 1 until the end.
 import jax
 import jax.numpy as jnp
 
-from ... import _cdf, _ranks, _rows
-from ..._arguments.table import TINY
-from ..._request import Arrays, Request
+from ..._math import cdf, elementwise, ranking, threefry
+from ..._spec.arrays import Arrays
+from ..._spec.request import Request
+from ..._spec.table import TINY
 from ..destination import Destination
 from .search import row_sum
 from .tokens import FirstTokens, Row, first_highest
@@ -17,7 +18,10 @@ Tokens = Row | FirstTokens
 
 
 def solve(operands: Arrays, request: Request, destination: Destination) -> Arrays:
-    settings, logits = _rows.Settings.of(operands), _rows.final_logits(operands, request)
+    settings, logits = (
+        elementwise.Settings.of(operands),
+        elementwise.final_logits(operands, request),
+    )
     stored_dtype = operands["logits"].dtype if request.soft_cap is None else logits.dtype
     row = Row(logits, stored_dtype, destination)
     vocab = logits.shape[-1]
@@ -32,7 +36,7 @@ def solve(operands: Arrays, request: Request, destination: Destination) -> Array
 
     found = {"row_max": row_max, "num_kept": row_sum(kept.astype(jnp.int32))}
     if "key" in operands:
-        z = _rows.unclamped_z(candidates.logits, row_max, settings.draw_temperature)
+        z = elementwise.unclamped_z(candidates.logits, row_max, settings.draw_temperature)
         found["token"] = _draw(candidates, jnp.where(kept, z, -jnp.inf), vocab, operands, request)
     else:
         found |= _cut(row, candidates, kept, operands, request)
@@ -41,7 +45,7 @@ def solve(operands: Arrays, request: Request, destination: Destination) -> Array
         found |= _report(row, candidates, kept, found, operands, request)
 
     valid = settings.valid & (row_max > -jnp.inf)
-    return _rows.as_results(found, valid, row_max == -jnp.inf, request)
+    return elementwise.as_results(found, valid, row_max == -jnp.inf, request)
 
 
 def _filter(
@@ -51,14 +55,14 @@ def _filter(
 
     Each filter keeps a prefix of the ranking, so together they keep the shortest.
     """
-    settings = _rows.Settings.of(operands)
+    settings = elementwise.Settings.of(operands)
     temperature = settings.filter_temperature(request)
 
     def weigh(logits: jax.Array) -> jax.Array:
-        return jnp.exp(_rows.unclamped_z(logits, row_max, temperature))
+        return jnp.exp(elementwise.unclamped_z(logits, row_max, temperature))
 
-    z = _rows.unclamped_z(candidates.logits, row_max, temperature)
-    kept = _rows.is_possible(candidates.logits, row_max)
+    z = elementwise.unclamped_z(candidates.logits, row_max, temperature)
+    kept = elementwise.is_possible(candidates.logits, row_max)
     if "top_k" in operands:
         count = jnp.where(settings.top_k > 0, settings.top_k, row.logits.shape[-1])
         kept &= candidates.among_first(count)
@@ -76,19 +80,21 @@ def _filter(
 def _draw(
     candidates: Tokens, z: jax.Array, vocab: int, operands: Arrays, request: Request
 ) -> jax.Array:
-    key, place = operands["key"], request.noise_place(operands)
+    key, place = operands["key"], threefry.place(operands, request)
     if request.noise.mode != "cdf":
         # XLA would store the indices of a whole row if it had to convert them.
         index = (
-            _rows.token_indices(z, jnp.uint32) if isinstance(candidates, Row) else candidates.index
+            elementwise.token_indices(z, jnp.uint32)
+            if isinstance(candidates, Row)
+            else candidates.index
         )
-        noise = request.noise.gumbel(key, place, index, vocab)
+        noise = threefry.gumbel(request.noise, key, place, index, vocab)
         return candidates.index_at(first_highest(z + noise))
-    u = request.noise.fraction(key, place)
+    u = threefry.fraction(request.noise, key, place)
     if isinstance(candidates, Row):
-        return _cdf.search_once(jnp.exp(z), u)
+        return cdf.search_once(jnp.exp(z), u)
     index, z = jax.lax.sort(jnp.broadcast_arrays(candidates.index, z), num_keys=1)
-    return _rows.take(index, _cdf.search_once(jnp.exp(z), u))
+    return elementwise.take(index, cdf.search_once(jnp.exp(z), u))
 
 
 def _cut(
@@ -101,7 +107,7 @@ def _cut(
         "cut_index": jnp.where(is_last, candidates.index, 0).max(-1, keepdims=True),
     }
     if request.soft_cap is not None:
-        stored, is_tied = _rows.masked_logits(operands, request), row.logits == cut_logit
+        stored, is_tied = elementwise.masked_logits(operands, request), row.logits == cut_logit
         least = jnp.where(is_tied, stored, jnp.inf).min(-1)
         cut["stored_cut"] = jnp.stack([least, jnp.where(is_tied, stored, -jnp.inf).max(-1)], -1)
     return cut
@@ -117,11 +123,11 @@ def _report(
 ) -> Arrays:
     """Log-probabilities, and all else that follows from the distribution that `kind` names."""
     filtered = request.kind == "filtered"
-    temperature = _rows.Settings.of(operands).report_temperature(request)
+    temperature = elementwise.Settings.of(operands).report_temperature(request)
 
     def z_of(logits: jax.Array) -> jax.Array:
-        row_max = _rows.max_beside(logits, found["row_max"], request)
-        return _rows.scaled(logits, row_max, temperature)
+        row_max = elementwise.max_beside(logits, found["row_max"], request)
+        return elementwise.scaled(logits, row_max, temperature)
 
     z = jnp.where(kept, z_of(candidates.logits), -jnp.inf) if filtered else z_of(row.logits)
     total = row_sum(jnp.exp(z))
@@ -133,27 +139,26 @@ def _report(
         return (tokens >= 0) & (tokens < row.logits.shape[-1])
 
     def logprobs_of(tokens: jax.Array, may_be_dropped: bool) -> jax.Array:
-        masked = _rows.masked_logits_at(operands, request, tokens)
-        logprobs = z_of(_rows.capped(masked, request)) - log_total
+        masked = elementwise.masked_logits_at(operands, request, tokens)
+        logprobs = z_of(elementwise.capped(masked, request)) - log_total
         if may_be_dropped:
-            is_kept = _rows.before_cut(masked, tokens, _cut_as_results(found))
+            is_kept = elementwise.before_cut(masked, tokens, _cut_as_results(found))
             logprobs = jnp.where(is_kept, logprobs, -jnp.inf)
         return jnp.where(exists(tokens), logprobs, jnp.nan)
 
-    if "given_token" in operands:
-        report["logprob"] = logprobs_of(operands["given_token"][..., None], filtered)
-    else:
-        report["logprob"] = logprobs_of(found["token"], may_be_dropped=False)
+    report["logprob"] = logprobs_of(found["token"], may_be_dropped=False)
     if "scored_tokens" in operands:
         tokens = operands["scored_tokens"]
-        before = _ranks.count_before(row.logits, row.index, _rows.take(row.logits, tokens), tokens)
+        before = ranking.count_before(
+            row.logits, row.index, elementwise.take(row.logits, tokens), tokens
+        )
         report["scored_logprobs"] = logprobs_of(tokens, filtered)
         report["scored_ranks"] = jnp.where(exists(tokens), before + 1, 0)
     if request.top_n:
         top = row.first(request.top_n)
         logprobs = z_of(top.logits) - log_total
         if filtered:
-            is_kept = _rows.token_indices(logprobs) < found["num_kept"]
+            is_kept = elementwise.token_indices(logprobs) < found["num_kept"]
             logprobs = jnp.where(is_kept, logprobs, -jnp.inf)
         report |= {"top_tokens": top.index, "top_logprobs": logprobs}
     return report

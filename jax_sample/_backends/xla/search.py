@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._ranks import logit_of_key
-from ..._rows import token_indices
+from ..._math.elementwise import token_indices
+from ..._math.ranking import logit_of_key
 
 Weigh = Callable[[jax.Array], jax.Array]  # From logits to their weights, one by one.
 

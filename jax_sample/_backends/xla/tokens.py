@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._ranks import in_rank_order, logit_of_key, ordered_keys
-from ..._rows import take, token_indices
+from ..._math.elementwise import take, token_indices
+from ..._math.ranking import in_rank_order, logit_of_key, ordered_keys
 from ..destination import Destination
 from . import search
 from .search import Weigh, row_sum

@@ -1,0 +1,1 @@
+"""Steps of the rule in plain JAX, which the layers above share."""

@@ -1,0 +1,1 @@
+"""What plain JAX does around the primitive: repeated draws, scores, losses and sharding."""

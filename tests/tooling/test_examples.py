@@ -1,0 +1,322 @@
+"""The examples, run as a user runs them."""
+
+import functools
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import support
+
+import jax_sample
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+
+# transformers' greedy GPT-2 writes this, and then end-of-text as its 11th token.
+GREEDY = ("Thanks for reading,", "--temperature", 0, "--tokens", 13)
+GREEDY_TEXT = "Thanks for reading, and I hope you enjoy it.\n\nAdvertisements"
+
+
+@functools.cache
+def download(model):
+    """The model's folder in the Hub's cache, or None if that needs a network and there is none."""
+    pytest.importorskip("safetensors")
+    pytest.importorskip("tokenizers", minversion="1.0")
+    hub = pytest.importorskip("huggingface_hub")
+    names = ("model.safetensors", "tokenizer.json")
+    paths = [hub.try_to_load_from_cache(model, name) for name in names]
+    if not all(isinstance(path, str) for path in paths):
+        try:
+            # One short try, because a download retries at length.
+            hub.get_session().head(hub.hf_hub_url(model, names[1]), timeout=5)
+        except Exception:  # The type depends on the Hub's HTTP library. No status code raises.
+            return None
+        paths = [hub.hf_hub_download(model, name) for name in names]
+    return Path(paths[0]).parent
+
+
+def require(model):
+    return download(model) or pytest.skip(f"no network to download {model}")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A local model: distilgpt2's first layer, which compiles quickly and writes nonsense."""
+    source, folder = require(DISTILGPT2), tmp_path_factory.mktemp("model")
+    safetensors = importlib.import_module("safetensors.numpy")
+    tensors = safetensors.load_file(source / "model.safetensors")
+    first_layer = {name: x for name, x in tensors.items() if not re.search(r"\.h\.[1-9]", name)}
+    safetensors.save_file(first_layer, folder / "model.safetensors")
+    (folder / "tokenizer.json").write_bytes((source / "tokenizer.json").read_bytes())
+    return folder
+
+
+@pytest.fixture
+def import_example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
+
+
+def run(example, *arguments):
+    environment = {name: x for name, x in os.environ.items() if not name.startswith("JAX_")}
+    # The models are cached by now, and this process may hold most of a GPU's memory.
+    environment |= {"HF_HUB_OFFLINE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command = [sys.executable, EXAMPLES / f"{example}.py", *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def output(example, *arguments):
+    result = run(example, *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def assert_refused(result, message):
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    assert message in result.stderr.splitlines()[-1]
+
+
+def test_greedy_generation_is_gpt2s_and_stops_at_end_of_text():
+    require(GPT2)
+    text, _ = output("generate", *GREEDY, "--continuations", 1).split("\n---\n")
+    assert text == GREEDY_TEXT
+
+
+def test_both_samplers_draw_the_same_continuations_from_a_local_folder(folder):
+    settings = ("--temperature", 1.5, "--top-k", 200, "--top-p", 0.9, "--min-p", 0.01)
+    printed = output("generate", "Once", "--model", folder, "--tokens", 6, "--seed", 7, *settings)
+    *texts, report = printed.split("\n---\n")
+    assert len(set(texts)) == 4
+    assert all(text.startswith("Once") for text in texts)
+    assert re.fullmatch(
+        r"jax_sample: \S+ tokens/s on .+\nsort-based: \S+ tokens/s, the same text in 4 of 4\n",
+        report,
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "the prompt is empty"),
+        (["--top-p", -1], "top_p is -1"),
+        (["--continuations", 0], "0 is not a whole number above 0"),
+        (["--model", "./no/such/folder"], "cannot load ./no/such/folder"),
+    ],
+)
+def test_bad_input_gets_a_short_message(arguments, message):
+    assert_refused(run("generate", *arguments), message)
+
+
+def test_text_must_fit_the_context(folder):
+    result = run("generate", "Two words", "--model", folder, "--tokens", 1023)
+    assert_refused(result, "2 prompt tokens and 1023 more exceed the context, 1024")
+
+
+def test_json_fits_the_schema_whatever_the_model_prefers(folder):
+    pytest.importorskip("llguidance")
+    record = json.loads(output("json_schema", "--model", folder))
+    assert list(record) == ["name", "age", "job", "married"]
+    assert re.fullmatch("[A-Z][a-z]+ [A-Z][a-z]+", record["name"])
+    assert record["age"] in range(18, 100)
+    assert record["job"] in ("baker", "doctor", "pilot", "teacher")
+    assert isinstance(record["married"], bool)
+
+
+def speculate(*arguments):
+    text, report = output("speculate", *arguments).split("\n---\n")
+    accepted, drafted = map(int, re.match(r"accepted (\d+) of (\d+)", report).groups())
+    return text, accepted / drafted
+
+
+def test_greedy_speculation_equals_greedy_generation():
+    require(GPT2)
+    require(DISTILGPT2)
+    text, acceptance = speculate(*GREEDY)
+    assert text == GREEDY_TEXT
+    assert 0 < acceptance < 1
+
+
+def test_a_model_accepts_all_of_its_own_drafts(folder):
+    """A hole in the draft model's cache would cause rejections."""
+    settings = ("--temperature", 3, "--top-k", 20, "--draft-length", 1, "--tokens", 60)
+    _, acceptance = speculate("--model", folder, "--draft-model", folder, *settings)
+    assert acceptance == 1
+
+
+def serve(*arguments):
+    responses = map(json.loads, output("serve", *arguments).splitlines())
+    return {response["id"]: response for response in responses}
+
+
+def test_serving_obeys_each_field_of_the_sample_requests():
+    require(GPT2)
+    responses = serve()
+    text = {name: response["text"] for name, response in responses.items()}
+    assert len(text) == 7
+    assert GREEDY[0] + text["greedy"] == GREEDY_TEXT
+    assert text["goes on"].startswith(text["greedy"] + "\n")
+    assert [responses[x]["finish_reason"] for x in ("greedy", "goes on")] == ["stop", "length"]
+    assert text["repeats"].count("cats") == 6
+    assert text["penalised"].count("cats") == 0
+    assert responses["one sentence"]["finish_reason"] == "stop"
+    assert not {".", "\n"} & set(text["one sentence"])
+    # The bias decides the token, and leaves the log-probabilities as transformers gives them.
+    (entry,) = responses["yes or no"]["logprobs"]
+    assert [x["token"] for x in entry["top_logprobs"]] == [" Yes", " No"]
+    assert (entry["token"], entry["logprob"]) == (" No", pytest.approx(-2.1554, abs=1e-3))
+
+
+def test_a_request_gets_the_same_response_alone_and_in_any_batch(import_example, folder):
+    server, parse = import_example("serve"), import_example("request_file").parse
+    weights, tokenizer = import_example("generate").load_model(str(folder))
+    common = {"prompt": "Once upon a", "max_tokens": 6, "logprobs": 1, "logit_bias": {"11": 1}}
+    own = [
+        {"seed": 0, "top_p": 0.95, "temperature": 2},
+        {"seed": 2**32, "top_p": 0.95, "temperature": 2},
+        {"seed": -1, "prompt": "A", "top_k": 50, "frequency_penalty": 2, "max_tokens": 9},
+        {"seed": 3, "logit_bias": {"50256": 100}, "min_tokens": 2},
+        {"seed": 4, "logit_bias": {"1400": 100}, "min_tokens": 2, "stop": "o N", "min_p": 0.1},
+    ]
+    requests = [parse(common | fields, number) for number, fields in enumerate(own)]
+
+    def responses(requests):
+        sequences = [server.Sequence(r, tokenizer.encode(r.prompt).ids) for r in requests]
+        return {r["id"]: r for r in server.serve(weights, tokenizer, sequences, 3, 16)}
+
+    together = responses(requests)
+    with jax.no_tracing():  # The one compiled step serves them all.
+        assert responses(requests[::-1]) == together
+        for request in requests:
+            assert responses([request]) == {request.id: together[request.id]}
+    assert together[0]["text"] != together[1]["text"]
+    assert (len(together[3]["logprobs"]), together[3]["finish_reason"]) == (2, "stop")
+    assert together[4]["text"] == " No N"
+
+
+FIRST = {"id": "a", "prompt": "Caf\xe9", "seed": 1, "max_tokens": 5, "logprobs": 2, "stop": ["."]}
+SECOND = {"id": "b", "prompt": "[1], {2}", "seed": 2, "logit_bias": {"7": -100}}
+CHAT_STYLE = {"max_completion_tokens": 5.0, "max_tokens": None, "logprobs": True, "top_logprobs": 2}
+DEFAULTS = {
+    "model": "gpt2",
+    "n": 1,
+    "echo": False,
+    "stream": True,
+    "top_p": None,
+    "logprobs": False,
+}
+
+
+def lines(*requests, end="\n", **options):
+    return "".join(json.dumps(x, ensure_ascii=False, **options) + end for x in requests)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (lines(FIRST, SECOND, end="\r\n\r\n"), "utf-8-sig"),
+        (lines(FIRST, SECOND), "utf-16"),
+        (lines(FIRST, SECOND, indent=2, end=",\n"), "utf-8"),
+        (lines([FIRST, SECOND], indent=2), "utf-8"),
+        (lines(*({"custom_id": x["id"], "body": x | {"id": 0}} for x in (FIRST, SECOND))), "utf-8"),
+        (lines(FIRST | CHAT_STYLE | {"stop": "."}, SECOND | DEFAULTS), "utf-8"),
+    ],
+    ids=["windows", "utf-16", "indented", "array", "batch api", "other spellings"],
+)
+def test_request_files_as_people_write_them(import_example, tmp_path, text, encoding):
+    reader = import_example("request_file")
+    (tmp_path / "requests").write_bytes(text.encode(encoding))
+    assert reader.read(tmp_path / "requests") == [
+        reader.Request("a", "Caf\xe9", ["."], {}, seed=1, logprobs=2, max_tokens=5),
+        reader.Request("b", "[1], {2}", [], {7: -100.0}, seed=2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": None}, "prompt is missing"),
+        ({"prompt": ["a", "b"]}, 'prompt is ["a", "b"]; it must be one string'),
+        ({"prompt": "\ud800"}, "it must be one string of valid Unicode"),
+        ({"messages": []}, 'give a "prompt" in place of "messages"'),
+        ({"temprature": 1}, 'did you mean "temperature"?'),
+        ({"temperature": "0.7"}, 'temperature is "0.7"; it must be a number from 0 to 2'),
+        ({"top_p": 95}, "top_p is 95; it must be a number from 0 to 1"),
+        ({"top_p": float("nan")}, "top_p is NaN"),
+        ({"max_tokens": float("inf")}, "max_tokens is Infinity; it must be a whole number of 1"),
+        ({"seed": 1.5}, "seed is 1.5; it must be a whole number"),
+        ({"min_tokens": 20}, "min_tokens is 20; it must be at most max_tokens, 16"),
+        ({"logit_bias": {"cat": 1}}, 'a key of logit_bias is "cat"'),
+        ({"logit_bias": {"50257": 1}}, "a token's number, from 0 to 50256"),
+        ({"top_logprobs": 2}, 'top_logprobs needs "logprobs": true'),
+        ({"n": 2}, "n is 2; it must be 1"),
+    ],
+)
+def test_a_bad_request_is_named_with_its_line(import_example, tmp_path, fields, message):
+    (tmp_path / "requests").write_text(f"{json.dumps(SECOND)}\n\n{json.dumps(SECOND | fields)}")
+    with pytest.raises(ValueError, match=f"line 3: .*{re.escape(message)}"):
+        import_example("request_file").read(tmp_path / "requests")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[]", "it holds no request"),
+        ("\n{'prompt': 'a'}", "double quotes: line 2"),
+        ('{"prompt": "a", "max_tokens": 128}', "line 1: 1 prompt tokens and max_tokens 128 exceed"),
+    ],
+)
+def test_serve_refuses_a_bad_file(folder, tmp_path, text, message):
+    (tmp_path / "requests").write_text(text)
+    assert_refused(run("serve", tmp_path / "requests", "--model", folder), message)
+
+
+def test_grpo_raises_the_reward_and_replays_the_rollouts_log_probabilities(folder):
+    pytest.importorskip("optax")
+    sizes = ("--steps", 12, "--tokens", 4, "--rollouts", 32, "--learning-rate", 3e-4)
+    printed = output("grpo", "--model", folder, "--letter", "T", "--temperature", 1.2, *sizes)
+    rewards, mismatches = np.float32(re.findall(r"reward (\S+).*mismatch (\S+)", printed)).T
+    assert len(rewards) == 12
+    assert rewards[-3:].mean() > rewards[:3].mean() + 0.1
+    assert mismatches.max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--rollouts", 3], "it must be a multiple of 2"),
+        (["--learning-rate", "nan"], "nan is not a number above 0"),
+        (["--letter", "st"], "invalid choice: 'st'"),
+    ],
+)
+def test_grpo_refuses_bad_input(arguments, message):
+    pytest.importorskip("optax")
+    assert_refused(run("grpo", *arguments), message)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0}, {"top_p": 0.5}, {"min_p": 0.2}],
+    ids=str,
+)
+def test_the_sort_based_sampler_is_a_fair_baseline(import_example, settings):
+    logits = 2 * np.random.default_rng(0).normal(size=(64, 500)).astype(np.float32)
+    sort_sample = jax.jit(functools.partial(import_example("generate").sort_sample, **settings))
+    expected = jax_sample.sample(support.key(0), logits, **settings)
+    got = sort_sample(support.threefry_key(support.key(0)), logits)
+    np.testing.assert_array_equal(got, expected)
+
+
+def test_random_weights_have_the_shapes_of_real_ones(import_example, folder):
+    gpt2 = import_example("gpt2")
+    real = {name: x.shape for name, x in gpt2.load_weights(str(folder)).items()}
+    del real["h.0.attn.bias"]  # A stored causal mask.
+    random = jax.eval_shape(functools.partial(gpt2.random_weights, layers=1), jax.random.key(0))
+    assert {name: x.shape for name, x in random.items()} == real
