@@ -10,9 +10,11 @@ if _jax.__version_info__ < (0, 10, 2):
     )
 
 from ._api.arguments.fields import Penalties
+from ._api.divergences import js_divergence, kl_divergence
 from ._api.export import export_checks
 from ._api.logits import Logits
 from ._api.logprobs import sample_with_logprobs
+from ._api.losses import sum_loss
 from ._api.pack_bitmask import pack_bitmask
 from ._api.penalties import apply_penalties
 from ._api.random_sample import random_sample, workspace_size
@@ -27,12 +29,15 @@ __all__ = [
     "apply_penalties",
     "export_checks",
     "filter_logits",
+    "js_divergence",
+    "kl_divergence",
     "log_prob",
     "pack_bitmask",
     "random_sample",
     "sample",
     "sample_with_logprobs",
     "score",
+    "sum_loss",
     "top_tokens",
     "verify_draft",
     "workspace_size",

@@ -9,11 +9,11 @@ from jax.typing import ArrayLike
 from .._plan import drawing
 from .._spec.arrays import Arrays
 from .._spec.request import Kind, Mode, Request
-from .._spec.table import RESULTS, TOP_RESULTS
 from .._spec.tuning import Implementation
 from .arguments.call import Call
 from .arguments.convert import compiled
 from .logits import Logits
+from .results import empty_lists
 
 
 class SampleWithLogprobs(NamedTuple):
@@ -57,7 +57,8 @@ def sample_with_logprobs(
 
     Returns:
         `token`, its `logprob`, `top_tokens[..., top_n]`, their `top_logprobs`, and `num_kept`, the
-        number of tokens that the filters keep. An invalid row gives -1, NaN and 0.
+        number of tokens that the filters keep. An invalid row gives -1, NaN and 0. The
+        log-probabilities are differentiable, with the tokens and the kept set held constant.
     """
     call = Call.of(logits, implementation).split_over(vocab_axis)
     call = call.with_filters(
@@ -75,10 +76,4 @@ def sample_with_logprobs(
 @compiled
 def _sample_with_logprobs(operands: Arrays, request: Request) -> SampleWithLogprobs:
     results = drawing.solve(operands, request)
-    return SampleWithLogprobs(**results | top_results(results, like=results["token"]))
-
-
-def top_results(results: Arrays, like: jax.Array) -> Arrays:
-    """With a `top_n` of 0 nothing computes these. They are empty, and sharded as `like` is."""
-    empty = like[..., None][..., :0]
-    return {name: results.get(name, empty.astype(RESULTS[name].dtype)) for name in TOP_RESULTS}
+    return SampleWithLogprobs(**empty_lists(results["token"]) | results)

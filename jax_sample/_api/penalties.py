@@ -74,5 +74,7 @@ def _apply(
         edits.are_valid(penalties),
         *(penalties[name] for name in PENALTIES),
     )
+    # An invalid penalty would turn its row's zero gradient into NaN.
+    amounts = [jnp.where(valid, amount, 1) for amount in amounts]
     penalised = edits.penalised(logits, counts, (counts > 0) | in_prompt, *amounts)
     return jnp.where(valid, penalised, jnp.nan)

@@ -115,8 +115,8 @@ def filter_logits(
 ) -> jax.Array:
     """Returns float32 `(logits - max) / temperature` for the tokens that `sample` keeps, else -inf.
 
-    The arguments are `sample`'s. An invalid row is all NaN. The result is differentiable in
-    `logits`, with the kept set and the maximum held constant.
+    The arguments are `sample`'s. An invalid row is all NaN. The result is differentiable, with
+    the kept set and the maximum held constant.
     """
     call = Call.of(logits, implementation).with_filters(
         temperature=temperature,

@@ -2,48 +2,48 @@
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from .._math import derivatives, elementwise
+from .._math.derivatives import finite_or_zero
 from .._plan import scoring
-from .._spec.arrays import Arrays
+from .._spec.arrays import Arrays, only
 from .._spec.request import Kind, Request
 from .._spec.tuning import Implementation
 from .arguments import checks
 from .arguments.call import Call
 from .arguments.convert import compiled
 from .logits import Logits
-from .logprobs import top_results
+from .results import WithLists, lists_or_none, registered
 
 
-@jax.tree_util.register_dataclass
+@registered
 @dataclasses.dataclass(frozen=True, eq=False)
-class Score:
-    """What `score` returns. It is not a tuple, so that it can gain fields."""
+class Score(WithLists):
+    """What `score` returns. With no tokens, `logprob` and `rank` are None."""
+
+    _shaped_like = "entropy"
 
     logprob: jax.Array
     rank: jax.Array
     entropy: jax.Array
     top_tokens: jax.Array
     top_logprobs: jax.Array
-
-
-jax.export.register_pytree_node_serialization(
-    Score,
-    serialized_name="jax_sample.Score",
-    serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: (),
-)
+    logsumexp: jax.Array
+    mean_logprob: jax.Array
 
 
 def score(
     logits: ArrayLike | Logits,
-    tokens: ArrayLike,
+    tokens: ArrayLike | None = None,
     *,
     kind: Kind,
     top_n: int = 0,
+    where: ArrayLike | None = None,
     temperature: ArrayLike | None = 1.0,
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
@@ -55,22 +55,26 @@ def score(
 ) -> Score:
     """The log-probability and rank of given tokens and the row's entropy, from one read of the row.
 
-    Log-probabilities and entropy are within `1e-5 * max(1, |value|)`, and differentiable with the
-    kept set held constant. Under `jit`, a field that nothing reads costs nothing. If `logits` has a
-    head, the logits never exist whole, and only reverse mode works.
+    The floats are within `1e-5 * max(1, |value|)`, and differentiable with the kept set held
+    constant. Under `jit`, a field that nothing reads costs nothing. If `logits` has a head, the
+    logits never exist whole. For a loss that is a sum over rows, `sum_loss` is then faster.
 
     Args:
         tokens: integers of the batch's shape, or `[..., K]` for K tokens a row. A negative one is
             padding, with log-probability 0, rank 0 and no gradient.
+        where: booleans of the batch's shape. A row that is False may hold anything, and costs no
+            matmul. Its floats and ranks are 0, its top tokens -1, and it has no gradient.
 
     The other arguments are `sample_with_logprobs`'s.
 
     Returns:
         `logprob` and `rank`, which is 1 for the row's first token, in the shape of `tokens`.
-        `entropy`, in nats, in the batch's. `top_tokens[..., top_n]` and their `top_logprobs`.
+        `top_tokens[..., top_n]` and their `top_logprobs`. In the batch's shape, `entropy` in nats,
+        the `logsumexp` of the logits that `kind` names, and the mean of the finite
+        log-probabilities, `mean_logprob`, which takes a second read.
         A token of V or more gives NaN and 0, and an invalid row gives NaN, 0 and -1.
     """
-    call = Call.of(logits, implementation).split_over(vocab_axis)
+    call = Call.of(logits, implementation).in_slices(where).split_over(vocab_axis)
     call = call.with_filters(
         temperature=temperature,
         top_k=top_k,
@@ -79,31 +83,57 @@ def score(
         bitmask=bitmask,
         temperature_last=temperature_last,
     )
+    call = call.with_report(kind, top_n)
+    of_rows = ("row_max", "log_total", "entropy", "mean_logprob")
+    if tokens is None:
+        return _score(call.asking(*of_rows))
     given, batch = checks.integers("tokens", tokens), call.request.batch
     if batch not in (given.shape, given.shape[:-1]):
         raise ValueError(
             f"tokens has shape {given.shape}; it must be the batch's shape {batch}, or that and "
             "one more axis"
         )
-    call = call.with_inputs(tokens=given).with_report(kind, top_n)
-    return _score(call.asking("scored_logprobs", "scored_ranks", "entropy"))
+    return _score(
+        call.with_inputs(tokens=given).asking(*of_rows, "scored_logprobs", "scored_ranks")
+    )
 
 
 @compiled
 def _score(operands: Arrays, request: Request) -> Score:
-    tokens = operands.pop("tokens")
-    count = tokens.shape[-1] if tokens.ndim > len(request.batch) else 1
-    # The primitive needs a token even where K is 0.
-    listed = jnp.zeros((*request.batch, 1), jnp.int32) if count == 0 else tokens
-    listed = listed if listed.ndim > len(request.batch) else listed[..., None]
-    results = scoring.solve(operands | {"scored_tokens": listed}, request)
+    tokens, rank = operands.pop("tokens", None), len(request.batch)
+    if tokens is not None:
+        listed = tokens if tokens.ndim > rank else tokens[..., None]
+        # The primitive needs a token even where K is 0.
+        is_empty = listed.shape[-1] == 0
+        operands["scored_tokens"] = (
+            jnp.zeros((*request.batch, 1), jnp.int32) if is_empty else listed
+        )
+    results = scoring.solve(operands, request)
 
-    def unless_padding(name: str) -> jax.Array:
-        return jnp.where(tokens < 0, 0, results[name][..., :count].reshape(tokens.shape))
+    temperature = elementwise.Settings.of(operands).report_temperature(request)
+    row_max = jax.lax.stop_gradient(results["row_max"])[..., None]
+    peak = jnp.where(jnp.isfinite(row_max), finite_or_zero(row_max) / temperature, row_max)
+    results["logsumexp"] = derivatives.where_finite(peak[..., 0] + results["log_total"])
+    if "where" in operands:
+        skipped = {"top_tokens": -1}
+        results = {
+            n: elementwise.in_rows(operands["where"], x, skipped.get(n, 0))
+            for n, x in results.items()
+        }
 
-    top = jax.lax.stop_gradient(top_results(results, like=results["entropy"]))
-    logprob, rank = unless_padding("scored_logprobs"), unless_padding("scored_ranks")
-    return Score(logprob, rank, results["entropy"], **top)
+    def of_tokens(name: str) -> Any:
+        if tokens is None:
+            return None
+        return jnp.where(
+            tokens < 0, 0, results[name][..., : listed.shape[-1]].reshape(tokens.shape)
+        )
+
+    return Score(
+        logprob=of_tokens("scored_logprobs"),
+        rank=of_tokens("scored_ranks"),
+        **only(results, "entropy", "logsumexp", "mean_logprob"),
+        **lists_or_none(results),
+    )
 
 
 def log_prob(
@@ -126,10 +156,10 @@ def log_prob(
     tokens a row along a *last* axis, use `score`.
 
     A token outside `[0, V)` gives NaN, and under "filtered" one that was not kept gives -inf. The
-    result is differentiable in `logits` with the kept set held constant; where it is not finite,
+    result is differentiable with the kept set held constant; where it is not finite,
     its gradient is zero.
     """
-    call = Call.of(logits, implementation).split_over(vocab_axis)
+    call = Call.of(logits, implementation).in_slices().split_over(vocab_axis)
     call = call.with_filters(
         temperature=temperature,
         top_k=top_k,

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .._backends import primitive, verification
+from .._backends import primitive
 from .._math import edits, heads
 from .._plan.sharding import shards
-from .._spec.arrays import Arrays, only, without
+from .._spec.arrays import Arrays, only, parts_of_logits, without
 from .._spec.request import Mode, Request
 from .._spec.table import PENALTIES, SETTINGS
 from .._spec.tuning import Implementation
@@ -100,7 +100,7 @@ def verify_draft(
 def _verify_draft(operands: Arrays, request: Request, of_draft: Request | None) -> VerifiedDraft:
     """`of_draft` describes the draft's logits, if there are any."""
     operands = jax.lax.stop_gradient(operands)
-    tokens, draft = operands["draft_tokens"], verification.draft_operands(operands)
+    tokens, draft = operands["draft_tokens"], parts_of_logits("draft_", operands)
     target = without(operands, *(f"draft_{name}" for name in draft))
     operands = _for_each_position(target, request, tokens)
     if of_draft is not None and tokens.shape[-1] != 0:

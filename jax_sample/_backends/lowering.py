@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from .._math import edits
+from .._math import edits, means
 from .._spec.arrays import Arrays
 from .._spec.request import Request
 from .._spec.table import RESULTS
@@ -51,7 +51,7 @@ def _solve(
         return backend.solve(operands, request, destination)
 
     if as_it_is:
-        return solve(operands, request)
+        return means.solve_with(solve, operands, request)
     if request.verifies:
         return verification.in_steps(solve, operands, request)
-    return solve(*edits.applied(operands, request))
+    return means.solve_with(solve, *edits.applied(operands, request))

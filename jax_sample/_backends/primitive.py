@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
+from .._math import derivatives, elementwise, score_twins
 from .._math.axes import vary_alike
 from .._spec.arrays import Arrays
 from .._spec.request import Request
@@ -28,9 +29,32 @@ def solve(operands: Arrays, request: Request) -> Arrays:
     The first must be `token`, `row_max` or `num_accepted`, which give the batch's shape and show
     invalid rows.
     """
-    arrays = vary_alike(jax.lax.stop_gradient(list(operands.values())))
+    return score(jax.lax.stop_gradient(operands), request)
+
+
+def score(operands: Arrays, request: Request) -> Arrays:
+    """The same with derivatives, for a request that draws nothing."""
+    arrays = vary_alike(list(operands.values()))
     results = sample_p.bind(*arrays, names=tuple(operands), request=request)
     return dict(zip(request.results, results, strict=True))
+
+
+def for_derivatives(request: Request) -> Request:
+    """A request that also has the results which the derivatives of its own ones need."""
+    needs = {"top_logprobs": "top_tokens", "mean_logprob": "num_finite"}
+    needed = [needs[name] for name in request.results if name in needs]
+    results = (*elementwise.statistics_of(request), *request.results, *needed)
+    return request.but(results=tuple(dict.fromkeys(results)))
+
+
+def _differentiate(primals: Any, tangents: Any, *, names: tuple[str, ...], request: Request) -> Any:
+    operands, complete = dict(zip(names, primals, strict=True)), for_derivatives(request)
+    changes = derivatives.nonzero(dict(zip(names, tangents, strict=True)))
+    results = score(operands, complete)
+    twin = functools.partial(score_twins.twin, score, complete)
+    found = derivatives.of_twin(twin, operands, changes, results)
+    zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
+    return [results[n] for n in request.results], [(zeros | found)[n] for n in request.results]
 
 
 def _abstract_eval(*operands: Any, names: tuple[str, ...], request: Request) -> list[Any]:
@@ -67,6 +91,9 @@ def _batch(
     """Adds a batch axis. An unmapped operand gets size 1 there, and is not copied."""
     if all(at is None for at in mapped_at):
         return sample_p.bind(*operands, names=names, request=request), [None] * len(request.results)
+    mapped = [name for name, at in zip(names, mapped_at, strict=True) if at is not None]
+    if mapped == ["scored_tokens"] and axis.size != 0:
+        return _batch_tokens(dict(zip(names, operands, strict=True)), mapped_at, request)
     operands = [
         operand[None] if at is None else jnp.moveaxis(operand, at, 0)
         for operand, at in zip(operands, mapped_at, strict=True)
@@ -74,6 +101,17 @@ def _batch(
     noise = request.noise.along(at + 1 for at in request.noise.axes)
     request = request.but(batch=(axis.size, *request.batch), noise=noise)
     return sample_p.bind(*operands, names=names, request=request), [0] * len(request.results)
+
+
+def _batch_tokens(operands: Arrays, mapped_at: Any, request: Request) -> tuple[Any, Any]:
+    """Makes all the tokens one list, so that neither pass goes over their row more than once."""
+    rank = len(request.batch)
+    tokens = jnp.moveaxis(operands["scored_tokens"], max(at or 0 for at in mapped_at), rank)
+    listed = jax.lax.collapse(tokens, rank)
+    results = score(operands | {"scored_tokens": listed}, request.but(num_scored=listed.shape[-1]))
+    of_tokens = [name for name in results if RESULTS[name].width == "num_scored"]
+    results |= {n: results[n].reshape(*request.batch, *tokens.shape[rank:]) for n in of_tokens}
+    return list(results.values()), [rank if name in of_tokens else None for name in results]
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -99,6 +137,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | N
 
 sample_p.def_abstract_eval(_abstract_eval)
 sample_p.def_impl(_evaluate)
+ad.primitive_jvps[sample_p] = _differentiate
 batching.fancy_primitive_batchers[sample_p] = _batch
 partial_eval.dce_rules[sample_p] = _drop_unused
 mlir.register_lowering(sample_p, functools.partial(lower, platform=None))

@@ -6,20 +6,15 @@ xla_ffi/core/residual.h has the same rule.
 import jax
 import jax.numpy as jnp
 
-from .._math import edits, elementwise, threefry
-from .._math.partials import Solve
-from .._spec.arrays import Arrays, only
-from .._spec.request import Request
-from .._spec.table import LOGITS_PARTS, SETTINGS
-
-
-def draft_operands(operands: Arrays) -> Arrays:
-    return {n: operands[f"draft_{n}"] for n in LOGITS_PARTS if f"draft_{n}" in operands}
+from .._math import accurate, edits, elementwise, threefry
+from .._spec.arrays import Arrays, only, parts_of_logits
+from .._spec.request import Request, Solve
+from .._spec.table import SETTINGS
 
 
 def in_steps(solve: Solve, operands: Arrays, request: Request) -> Arrays:
     drafter, of_draft = edits.applied(
-        draft_operands(operands),
+        parts_of_logits("draft_", operands),
         request.for_other_logits(
             request.batch, soft_cap=request.draft_soft_cap, vocab_size=request.draft_vocab_size
         ),
@@ -47,7 +42,7 @@ def in_steps(solve: Solve, operands: Arrays, request: Request) -> Arrays:
         request.noise, accept_key, threefry.place(operands, request)[..., :1], position, length
     )
     has_weight = drafted & ~is_padding & (log_q > -jnp.inf)
-    ratio = jnp.exp(target["scored_logprobs"][..., 0] - jnp.where(has_weight, log_q, 0))
+    ratio = accurate.exp(target["scored_logprobs"][..., 0] - jnp.where(has_weight, log_q, 0))
     stop = jax.lax.argmin(has_weight & (u < ratio), draft.ndim - 1, jnp.int32)
 
     def at_stop(array: jax.Array) -> jax.Array:
@@ -68,7 +63,7 @@ def in_steps(solve: Solve, operands: Arrays, request: Request) -> Arrays:
     residual = jnp.where(p - q > 1e-6 * p, p - q, 0)
     use_residual = at_stop(drafted) & (residual.max(-1) > 0)
     last_draw = {
-        "logits": jnp.log(jnp.where(use_residual[..., None], residual, p)),
+        "logits": accurate.log(jnp.where(use_residual[..., None], residual, p)),
         "key": draw_key,
     }
     drawn = solve(

@@ -4,13 +4,18 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._spec.request import Shape
+
+_Typed = jax.Array | jax.ShapeDtypeStruct
 
 
 def mesh_of(*arrays: Any) -> Any:
     """The mesh in force, or else the arrays'. It is empty if there is neither."""
     meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(x).sharding.mesh for x in arrays if isinstance(x, jax.Array)]
+    meshes += [jax.typeof(x).sharding.mesh for x in arrays if isinstance(x, _Typed)]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
@@ -30,7 +35,7 @@ def names_in(axes: Any) -> tuple[Hashable, ...]:
 
 def explicit_spec(array: Any) -> tuple[Any, ...]:
     """The explicit mesh axes that split each of the array's axes."""
-    spec = tuple(jax.typeof(array).sharding.spec) if isinstance(array, jax.Array) else ()
+    spec = tuple(jax.typeof(array).sharding.spec) if isinstance(array, _Typed) else ()
     return spec + (None,) * (array.ndim - len(spec))
 
 
@@ -42,11 +47,38 @@ def with_whole_rows(array: jax.Array) -> jax.Array:
     return jax.reshard(array, jax.typeof(array).sharding.update(spec=PartitionSpec(*batch_spec)))
 
 
+def varying(*arrays: Any) -> frozenset[Hashable]:
+    """Inside `shard_map`, the mesh axes over which any of the arrays' types says that it varies."""
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+
+
+def vary_over(names: frozenset[Hashable], array: jax.Array) -> jax.Array:
+    """Marks it so. The transpose of that sums its gradient over the devices that share it."""
+    missing = tuple(sorted(names - varying(array), key=str))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
 def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, marks each array as varying over every mesh axis that any does."""
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    every = frozenset().union(*varying)
-    return [
-        array if axes == every else jax.lax.pcast(array, tuple(every - axes), to="varying")
-        for array, axes in zip(arrays, varying, strict=True)
-    ]
+    return [vary_over(varying(*arrays), array) for array in arrays]
+
+
+def has_types(axis: Hashable) -> bool:
+    """Whether types tell what varies over a bound axis. Under `vmap` they do not."""
+    return axis in varying(jax.lax.axis_index(axis))
+
+
+def zeros(rows: Shape, like: Any, rank: int = 1) -> jax.Array:
+    """Zeros that have the type of `like`, with `rows` in place of its first `rank` axes."""
+    sharding = sharding_like(like, len(rows), rank)
+    array = jnp.zeros((*rows, *like.shape[rank:]), like.dtype, out_sharding=sharding)
+    return vary_over(varying(like), array)
+
+
+def sharding_like(array: Any, unsplit: int, dropped: int = 0) -> NamedSharding | None:
+    """For an `out_sharding`: some unsplit axes, and then the array's without its first few.
+
+    It is None unless there are explicit axes, and an array.
+    """
+    if array is None or not (mesh := mesh_of(array)).explicit_axes:
+        return None
+    return NamedSharding(mesh, PartitionSpec(*[None] * unsplit, *explicit_spec(array)[dropped:]))

@@ -35,9 +35,7 @@ def search_once(weights: jax.Array, u: Uint64) -> jax.Array:
 
 def _fixed_point(weights: jax.Array, vocab: int) -> Uint64:
     """Scales weights from 0 to 1 by the greatest power of two at which `vocab` of them fit."""
-    scaled = weights * 2.0 ** (32 - vocab.bit_length())
-    high = jnp.floor(scaled)
-    return Uint64(high.astype(jnp.uint32), ((scaled - high) * 2.0**32).astype(jnp.uint32))
+    return Uint64.of_float(weights * 2.0 ** (32 - vocab.bit_length()))
 
 
 def _threshold(running: Uint64, u: Uint64) -> Uint64:

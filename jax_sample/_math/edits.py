@@ -1,8 +1,8 @@
 """Applies the request's part of a `Logits`: `allowed`, and then the edits, a bias and penalties.
 
 `allowed` only joins the bitmask. "fused" takes the edits as they are. Everything else makes them
-here, in a float32 copy. No floats are added by a scatter, whose order varies, so results repeat bit
-for bit.
+here, in a float32 copy. A scatter's order varies, so it adds no floats but zeros, and results
+repeat bit for bit.
 """
 
 import functools
@@ -14,8 +14,10 @@ import jax.numpy as jnp
 from .._spec.arrays import Arrays, only, without
 from .._spec.request import Request
 from .._spec.table import EDITS, INPUTS, PENALTIES
-from . import bitmasks, elementwise, partials
-from .columns import Columns, whole_vocab
+from . import bitmasks, elementwise, ranking
+from .columns import Columns, as_row, whole_vocab
+from .derivatives import finite_or_zero
+from .uint64 import Uint64
 
 
 def are_in(operands: Arrays) -> bool:
@@ -26,9 +28,9 @@ def applied(operands: Arrays, request: Request) -> tuple[Arrays, Request]:
     """The same call with no `allowed` and no edits. Any head must have been applied."""
     if not are_in(operands):
         return with_allowed_in_bitmask(operands, request), request
-    columns = Columns.own(operands["logits"].shape[-1], request)
+    columns = Columns.own(operands, request)
     unedited = with_allowed_in_bitmask(only(operands, "logits", "allowed"), request)
-    logits = elementwise.final_logits(*partials.as_row(unedited, request, columns))
+    logits = elementwise.final_logits(*as_row(unedited, request, columns))
     # Under vmap, rows that share their logits may differ in their edits.
     rows = (x.shape[: logits.ndim - 1] for x in (logits, *only(operands, *EDITS).values()))
     logits = jnp.broadcast_to(logits, (*jnp.broadcast_shapes(*rows), logits.shape[-1]))
@@ -51,6 +53,9 @@ def with_allowed_in_bitmask(operands: Arrays, request: Request) -> Arrays:
     tokens, is_first = bitmasks.distinct(operands["allowed"], vocab)
     listed = bitmasks.of_tokens(tokens, is_first, vocab)
     bitmask = jnp.where(is_first.any(-1, keepdims=True), listed, -1)
+    if tokens.shape[-1] == vocab > 2:
+        # V zeros and ones are a mask that was taken for a list. Such a row is invalid.
+        bitmask = jnp.where((tokens[..., :1] >= 0) & (tokens[..., -1:] <= 1), 0, bitmask)
     if "bitmask" in operands:
         words = min(bitmask.shape[-1], operands["bitmask"].shape[-1])
         bitmask = bitmask[..., :words] & operands["bitmask"][..., :words]
@@ -70,9 +75,12 @@ def penalised(
     presence: jax.Array,
     frequency: jax.Array,
 ) -> jax.Array:
-    discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    # What is not finite stays as it is, and stays out of the penalties' gradients.
+    finite = finite_or_zero(logits)
+    discouraged = jnp.where(finite > 0, finite / repetition, finite * repetition)
     amount = frequency * counts + jnp.where(counts > 0, presence, 0)
-    return jnp.where(seen, discouraged, logits) - jnp.where(logits == -jnp.inf, 0, amount)
+    result = jnp.where(seen, discouraged, finite) - amount
+    return jnp.where(jnp.isfinite(logits), result, jax.lax.stop_gradient(logits))
 
 
 def are_valid(penalties: Arrays) -> jax.Array:
@@ -80,21 +88,45 @@ def are_valid(penalties: Arrays) -> jax.Array:
 
 
 def _biased(logits: jax.Array, positions: jax.Array, values: jax.Array) -> jax.Array:
-    def add(a: jax.Array, b: jax.Array) -> jax.Array:
-        """-inf wins over +inf, and NaN over both."""
-        return jnp.where(jnp.minimum(a, b) == -jnp.inf, -jnp.inf, a + b)
+    positions, values = jnp.broadcast_arrays(positions, values)
+    # Each token's entries stand together, the largest first. -inf outranks even +inf.
+    magnitude = jnp.where(values == -jnp.inf, values, jnp.abs(values)).view(jnp.uint32)
+    positions, _, values = jax.lax.sort((positions, ~magnitude, values), num_keys=2)
+    first = ranking.first_of_runs(positions)
+    totals = _running_totals(jax.lax.stop_gradient(values), first)
+    # Integers have no derivative, so the totals take theirs from a sum of zeros.
+    zeros = finite_or_zero(values) - jax.lax.stop_gradient(finite_or_zero(values))
+    totals += elementwise.take(_scattered(jnp.zeros_like(zeros), first, zeros, "add"), first)
 
-    def add_repeats(a: list[jax.Array], b: list[jax.Array]) -> list[jax.Array]:
-        return [b[0], jnp.where(a[0] == b[0], add(a[1], b[1]), b[1])]
-
-    ordered = jax.lax.sort(jnp.broadcast_arrays(positions, values), num_keys=1)
-    positions, totals = jax.lax.associative_scan(add_repeats, list(ordered), axis=logits.ndim - 1)
-    # A token's last entry holds its total.
+    own = elementwise.take(logits, positions)
+    is_banned = (totals == -jnp.inf) | (own == -jnp.inf)
+    biased = jnp.where(is_banned, -jnp.inf, own + totals)
     is_last = positions != jnp.concatenate([positions[..., 1:], ~positions[..., -1:]], -1)
-    biased = jnp.where(
-        totals == -jnp.inf, -jnp.inf, add(elementwise.take(logits, positions), totals)
-    )
     return _scattered(logits, jnp.where(is_last, positions, -1), biased, "set")
+
+
+def _running_totals(values: jax.Array, first: jax.Array) -> jax.Array:
+    """The sums from each entry's `first` through itself, as xla_ffi/core/make_edits.h makes them.
+
+    They are exact in a fixed point that leaves room for the whole list, and gives the first entry,
+    which is the largest, all the other bits.
+    """
+    largest = elementwise.take(values, first)
+    exponent = (largest.view(jnp.int32) >> 23 & 0xFF) - 127
+    shift = 61 - 32 - values.shape[-1].bit_length() - exponent
+
+    def times_power_of_two(x: jax.Array, power: jax.Array) -> jax.Array:
+        halves = [(half + 127 << 23).view(jnp.float32) for half in (power >> 1, power + 1 >> 1)]
+        return x * halves[0] * halves[1]
+
+    terms = Uint64.of_float(times_power_of_two(jnp.abs(finite_or_zero(values)), shift))
+    terms = terms.negated_where(values < 0)
+    running = terms.running_sums()
+    before = running.plus(terms.negated_where(True)).take(first)
+    total = running.plus(before.negated_where(True))
+    is_negative = total.high >> 31 == 1
+    size = times_power_of_two(total.negated_where(is_negative).as_float(), -shift)
+    return jnp.where(jnp.isfinite(largest), jnp.where(is_negative, -size, size), largest)
 
 
 def _penalised_in_lists(logits: jax.Array, columns: Columns, operands: Arrays) -> jax.Array:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from .._spec.arrays import Arrays
 from .._spec.request import Request
 from .._spec.table import OPERANDS, RESULTS, TINY
-from . import bitmasks
+from . import accurate, bitmasks
 
 _LEAST_Z = float(jnp.finfo(jnp.float32).min)
 
@@ -67,6 +68,12 @@ def take(array: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.take_along_axis(array, positions, axis=-1, mode="clip")
 
 
+def in_rows(where: jax.Array, array: jax.Array, otherwise: Any = 0) -> jax.Array:
+    """`array` where its leading axes are True, and elsewhere `otherwise`."""
+    where = where.reshape(where.shape + (1,) * (array.ndim - where.ndim))
+    return jnp.where(where, array, jnp.asarray(otherwise, array.dtype))
+
+
 def is_allowed(
     operands: Arrays, request: Request, tokens: jax.Array | None = None
 ) -> jax.Array | None:
@@ -100,7 +107,7 @@ def capped(logits: jax.Array, request: Request) -> jax.Array:
         return logits
     # A NaN stays out of tanh, whose derivative would turn a zero gradient into NaN.
     is_number = logits > -jnp.inf
-    return jnp.where(is_number, cap * jnp.tanh(jnp.where(is_number, logits, 0) / cap), logits)
+    return jnp.where(is_number, cap * accurate.tanh(jnp.where(is_number, logits, 0) / cap), logits)
 
 
 def final_logits(operands: Arrays, request: Request, tokens: jax.Array | None = None) -> jax.Array:
@@ -143,7 +150,8 @@ def max_beside(logits: jax.Array, row_max: jax.Array, request: Request) -> jax.A
     """
     if request.soft_cap is None:
         return row_max
-    return jnp.where(logits >= row_max - 2**-21 * jnp.abs(row_max), logits, row_max)
+    is_close = logits >= row_max - 2**-21 * jnp.abs(row_max)
+    return jnp.where(is_close, jax.lax.stop_gradient(logits), row_max)
 
 
 def cut_results(request: Request) -> tuple[str, ...]:
@@ -160,28 +168,60 @@ def before_cut(masked: jax.Array, tokens: jax.Array, cut: Arrays) -> jax.Array:
 
 def z_after_cut(operands: Arrays, request: Request, cut: Arrays) -> jax.Array:
     """`filter_logits`, given the primitive's `cut_results`."""
-    masked, row_max = masked_logits(operands, request), cut["row_max"][..., None]
-    logits, kept = capped(masked, request), before_cut(masked, token_indices(masked), cut)
-    temperature = Settings.of(operands).draw_temperature
-    z = kept_z(scaled, logits, kept, max_beside(logits, row_max, request), temperature)
-    return jnp.where(jnp.isnan(row_max), jnp.nan, z)
+    z = z_of_row(operands, request.but(kind="filtered"), cut)
+    return jnp.where(jnp.isnan(cut["row_max"][..., None]), jnp.nan, z)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def kept_z(
     z_of: Any, logits: jax.Array, kept: jax.Array, row_max: jax.Array, temperature: jax.Array
 ) -> jax.Array:
-    """z where a token is kept, else -inf. Only `logits` carries a gradient, and only there.
+    """z where a token is kept, else -inf. The maximum is held constant.
 
     `z_of` is `scaled` or `unclamped_z`.
     """
     return jnp.where(kept, z_of(logits, row_max, temperature), -jnp.inf)
 
 
-@kept_z.defjvp
+@functools.partial(kept_z.defjvp, symbolic_zeros=True)
 def _kept_z_jvp(z_of: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    _, kept, _, temperature = primals
-    return kept_z(z_of, *primals), jnp.where(kept, tangents[0] / temperature, 0)
+    (_, kept, _, temperature), z = primals, kept_z(z_of, *primals)
+    of_logits, *_, of_temperature = tangents
+    change = 0.0 if isinstance(of_logits, SymbolicZero) else of_logits
+    if not isinstance(of_temperature, SymbolicZero):
+        change -= jnp.where(z > _LEAST_Z, z, 0) * of_temperature
+    return z, jnp.where(kept, change / temperature, jnp.zeros_like(z))
+
+
+def reported_z(
+    z_of: Any,
+    masked: jax.Array,
+    positions: jax.Array,
+    operands: Arrays,
+    request: Request,
+    statistics: Arrays,
+) -> jax.Array:
+    """The z of these `masked_logits` in the distribution that `kind` names. It is differentiable.
+
+    It is -inf for a token outside that distribution, and throughout an invalid row.
+    """
+    logits, row_max = capped(masked, request), statistics["row_max"][..., None]
+    kept = is_possible(logits, row_max) & ~jnp.isnan(row_max)
+    if request.kind == "filtered":
+        kept &= before_cut(masked, positions, statistics)
+    temperature = Settings.of(operands).report_temperature(request)
+    return kept_z(z_of, logits, kept, max_beside(logits, row_max, request), temperature)
+
+
+def z_of_row(operands: Arrays, request: Request, statistics: Arrays) -> jax.Array:
+    """`reported_z` of every token, which is finite for each one that is in the distribution."""
+    masked = masked_logits(operands, request)
+    return reported_z(scaled, masked, token_indices(masked), operands, request, statistics)
+
+
+def statistics_of(request: Request) -> tuple[str, ...]:
+    """The results from which `reported_z`, and with it each token's probability, follows."""
+    return (*(cut_results(request) if request.kind == "filtered" else ("row_max",)), "log_total")
 
 
 def as_results(found: Arrays, valid: jax.Array, is_empty: jax.Array, request: Request) -> Arrays:

@@ -1,7 +1,7 @@
 """Softmax statistics of a part of each row, which can be merged with those of the other parts.
 
-A part is a device's shard of the vocabulary, or a slice of a head. Its partial is a dict of arrays
-that all have a last axis, of size 1 for a value of the whole part:
+A part is a device's shard of the vocabulary, or a group that a shard may hold. Its partial is a
+dict of arrays that all have a last axis, of size 1 for a value of the whole part:
 
     row_max                  the greatest logit, or -inf if the part is invalid
     log_total                log(sum(exp(z))) with z from that maximum; NaN if the part has a NaN
@@ -10,28 +10,14 @@ that all have a last axis, of size 1 for a value of the whole part:
     top_logits, top_tokens   the part's first tokens
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from .._spec.arrays import Arrays, only
-from .._spec.request import Request
-from .._spec.table import INT32_MAX, SETTINGS
-from . import bitmasks, elementwise, ranking
-from .columns import Columns
-
-Solve = Callable[[Arrays, Request], Arrays]
-
-
-def as_row(operands: Arrays, request: Request, columns: Columns) -> tuple[Arrays, Request]:
-    """The part as a row of its own, with a bitmask that counts from its first token."""
-    if columns.is_whole_row:
-        return operands, request
-    tokens = columns.tokens(elementwise.token_indices(operands["logits"]))
-    if (allowed := elementwise.is_allowed(operands, request, tokens)) is not None:
-        operands = operands | {"bitmask": bitmasks.pack(allowed)}
-    return operands, request.but(vocab_size=None)
+from .._spec.request import Request, Solve
+from .._spec.table import SETTINGS
+from . import accurate, elementwise, ranking, sums
+from .columns import Columns, as_row, whole_vocab
 
 
 def logits_at(
@@ -75,11 +61,11 @@ def merged(parts: Arrays, operands: Arrays, request: Request) -> Arrays:
     temperature = elementwise.Settings.of(operands).report_temperature(request)
     z = jax.vmap(elementwise.scaled, (0, None, None))(parts["row_max"], row_max, temperature)
     log_weights = z + parts["log_total"]
-    partial = {"row_max": row_max, "log_total": jnp.log(jnp.exp(log_weights).sum(0))}
+    partial = {"row_max": row_max, "log_total": accurate.log(accurate.exp(log_weights).sum(0))}
     if "entropy" in parts:
         # The entropy of choosing a part, plus the mean entropy of choosing within it.
         log_shares = log_weights - partial["log_total"][None]
-        shares = jnp.exp(log_shares)
+        shares = accurate.exp(log_shares)
         terms = jnp.where(shares > 0, parts["entropy"] - log_shares, 0)
         partial["entropy"] = (shares * terms).sum(0, where=shares > 0)
     if "scored_logits" in parts:
@@ -90,38 +76,30 @@ def merged(parts: Arrays, operands: Arrays, request: Request) -> Arrays:
     return partial
 
 
-def concatenated(stacks: list[Arrays]) -> Arrays:
-    """Joins stacks of parts. Shorter lists of first tokens get entries that rank last."""
-    last = {"top_logits": -jnp.inf, "top_tokens": INT32_MAX}
-
-    def widened(stack: Arrays, name: str) -> jax.Array:
-        missing = max(other[name].shape[-1] for other in stacks) - stack[name].shape[-1]
-        padding = [(0, 0)] * (stack[name].ndim - 1) + [(0, missing)]
-        return jnp.pad(stack[name], padding, constant_values=last.get(name, 0))
-
-    return {name: jnp.concatenate([widened(s, name) for s in stacks]) for name in stacks[0]}
-
-
 def side_by_side(parts: jax.Array) -> jax.Array:
     """Joins stacked parts along their last axis."""
     return jax.lax.collapse(jnp.moveaxis(parts, 0, -2), -2)
 
 
-def count_before_scored(
-    operands: Arrays, request: Request, columns: Columns, scored_logits: jax.Array
-) -> jax.Array:
-    """How many of the part's tokens rank before each of `scored_tokens`."""
-    tokens = columns.tokens(elementwise.token_indices(operands["logits"]))
-    logits = elementwise.final_logits(*as_row(operands, request, columns))
-    return ranking.count_before(logits, tokens, scored_logits, operands["scored_tokens"])
+def combined(parts: Arrays, operands: Arrays, request: Request) -> Arrays:
+    """The scores of whole rows, from their parts' partials. Ranks take one more read."""
+    whole, columns = merged(parts, operands, request), Columns.own(operands, request)
+    if "scored_ranks" in request.results:
+        tokens = columns.tokens(elementwise.token_indices(operands["logits"]))
+        logits = elementwise.final_logits(*as_row(operands, request, columns))
+        given = whole["scored_logits"], operands["scored_tokens"]
+        whole["count_before"] = sums.over_shards(
+            ranking.count_before(logits, tokens, *given), request
+        )
+    return as_results(whole, operands, request)
 
 
-def as_results(whole: Arrays, operands: Arrays, request: Request, vocab: int) -> Arrays:
+def as_results(whole: Arrays, operands: Arrays, request: Request) -> Arrays:
     """The primitive's results, from the partial of the whole row.
 
     Beside that, `whole` has `count_before` for ranks, and `token_logit` for a drawn token.
     """
-    settings = elementwise.Settings.of(operands)
+    settings, vocab = elementwise.Settings.of(operands), whole_vocab(operands, request)
 
     def logprobs_of(logits: jax.Array) -> jax.Array:
         row_max = elementwise.max_beside(logits, whole["row_max"], request)

@@ -32,6 +32,13 @@ def in_rank_order(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.
     return logits, tokens
 
 
+def first_of_runs(ordered: jax.Array) -> jax.Array:
+    """For each entry of a sorted list, the position of the first one that equals it."""
+    previous = jnp.concatenate([ordered[..., :1], ordered], -1)[..., :-1]
+    position = jax.lax.broadcasted_iota(jnp.int32, ordered.shape, ordered.ndim - 1)
+    return jax.lax.cummax(jnp.where(ordered == previous, 0, position), ordered.ndim - 1)
+
+
 def count_before(
     logits: jax.Array, tokens: jax.Array, given_logits: jax.Array, given_tokens: jax.Array
 ) -> jax.Array:

@@ -1,6 +1,6 @@
 """Unsigned 64-bit integers as pairs of 32-bit arrays, since JAX has none by default."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,19 @@ class Uint64(NamedTuple):
     @classmethod
     def of(cls, low: jax.Array) -> "Uint64":
         return cls(jnp.zeros_like(low, jnp.uint32), low.astype(jnp.uint32))
+
+    @classmethod
+    def of_float(cls, value: jax.Array) -> "Uint64":
+        """From a float32 whose whole part becomes the high word. `as_float` is the inverse."""
+        high = jnp.floor(value)
+        return cls(high.astype(jnp.uint32), ((value - high) * 2.0**32).astype(jnp.uint32))
+
+    def as_float(self) -> jax.Array:
+        return self.high.astype(jnp.float32) + self.low.astype(jnp.float32) * 2.0**-32
+
+    def negated_where(self, condition: Any) -> "Uint64":
+        negative = Uint64(~self.high, ~self.low).plus(Uint64.of(jnp.ones_like(self.low)))
+        return Uint64(*(jnp.where(condition, a, b) for a, b in zip(negative, self, strict=True)))
 
     def plus(self, other: "Uint64") -> "Uint64":
         low = self.low + other.low

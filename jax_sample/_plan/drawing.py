@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from .._backends import primitive
-from .._math import bitmasks, cdf, edits, elementwise, heads, threefry
+from .._math import accurate, bitmasks, cdf, derivatives, edits, elementwise, heads, threefry
 from .._math.uint64 import Uint64
 from .._spec.arrays import Arrays, has_only, only, without
 from .._spec.request import Request
@@ -15,10 +15,28 @@ from .sharding import shards, split_draw
 
 
 def solve(operands: Arrays, request: Request) -> Arrays:
-    """The request's results, of those that `sample_with_logprobs` has. None carries a gradient."""
-    operands = heads.applied(jax.lax.stop_gradient(operands), request)
+    """The request's results, of those that `sample_with_logprobs` has."""
+    operands = heads.applied(operands, request)
+    if "logprob" not in request.results:
+        return _solve(jax.lax.stop_gradient(operands), request)
+    return derivatives.with_twin(
+        lambda operands: _solve(operands, request),
+        lambda operands, constants: _scores_of(
+            constants["token"], operands, request, "top_logprobs"
+        ),
+        operands,
+    )
+
+
+def _scores_of(tokens: jax.Array, operands: Arrays, request: Request, *lists: str) -> Arrays:
+    of_scores = request.but(results=("scored_logprobs", *(lists if request.top_n else ())))
+    scores = scoring.of_repeated_rows(without(operands, *NOISE), of_scores, tokens)
+    return {"logprob": scores.pop("scored_logprobs")} | scores
+
+
+def _solve(operands: Arrays, request: Request) -> Arrays:
     if request.vocab_axis is not None and not split_draw.takes(operands, request):
-        return shards.with_whole_rows(solve, operands, request)
+        return shards.with_whole_rows(_solve, operands, request)
 
     repeats = Repeats.of(operands, request)
     is_many = (
@@ -40,10 +58,7 @@ def solve(operands: Arrays, request: Request) -> Arrays:
     if "logprob" not in request.results or not (searches or sees_other_logits):
         return draw(edited, of_edited)
     drawn = draw(edited, of_edited.but(results=("token", "num_kept"), top_n=0))
-    unkeyed = without(operands, *NOISE)
-    of_scores = request.but(results=("scored_logprobs", *(TOP_RESULTS if request.top_n else ())))
-    scores = scoring.of_repeated_rows(unkeyed, of_scores, drawn["token"])
-    return drawn | {"logprob": scores.pop("scored_logprobs")} | scores
+    return drawn | _scores_of(drawn["token"], operands, request, *TOP_RESULTS)
 
 
 def filtered(operands: Arrays, request: Request) -> jax.Array:
@@ -119,7 +134,7 @@ def _search_running_sums(operands: Arrays, request: Request) -> Arrays:
     rows = without(operands, *NOISE)
     results = (*elementwise.cut_results(request), "num_kept")
     cut = primitive.solve(rows, request.on_rows(repeats.rows, *results))
-    weights = jnp.exp(elementwise.z_after_cut(rows, request, cut))
+    weights = accurate.exp(elementwise.z_after_cut(rows, request, cut))
 
     u = threefry.fraction(request.noise, operands["key"], threefry.place(operands, request))
     tokens = cdf.search_many(weights, Uint64(*(repeats.to_last_axis(x[..., 0]) for x in u)))

@@ -1,10 +1,11 @@
 """The static description of one call of the primitive."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 import jax
 
+from .arrays import Arrays
 from .table import RESULTS
 from .tuning import Implementation, Tuning
 
@@ -44,6 +45,9 @@ class Request(NamedTuple):
     xla_may_split_rows: bool = True  # False once it is known that no automatic mesh axis does.
     # The static fields of a `Logits`.
     head_dtype: Any = None
+    # JAX's matmul precision at the call. A derivative is traced later, when another may be set.
+    head_precision: str | None = None
+    in_slices: bool = False  # Whether the head is applied to a slice of the rows at a time.
     soft_cap: float | None = None
     vocab_size: int | None = None
     noise: Noise = Noise()
@@ -84,3 +88,6 @@ class Request(NamedTuple):
         if width == 0:
             return self.batch
         return (*self.batch, getattr(self, width) if isinstance(width, str) else width)
+
+
+Solve = Callable[[Arrays, Request], Arrays]

@@ -47,6 +47,7 @@ class Input:
     default: float | None = None  # Only a setting has one. It stands in when the array is absent.
     range: Range | None = None
     by_position: bool = False  # Whether, in `verify_draft`, it has the logits' axis of positions.
+    vocab_at: int | None = None  # A part of a head has no batch axes. This one is its vocabulary.
     filter: Filter = dataclasses.field(default_factory=Filter)  # It means something in a setting.
 
     def admits(self, values: Any) -> Any:
@@ -120,20 +121,23 @@ OPERANDS = {
     "draft_tokens": Input(jnp.int32, width=None),
 }
 
-# Plain JAX deals with the last two before the primitive.
-LOGITS_PARTS = ROW | {
-    "head": Input(None, width=None),
-    "allowed": Input(jnp.int32, width=None, by_position=True),
+# With a head, `logits` holds hidden states. Plain JAX applies it, and `allowed`, before the
+# primitive.
+HEAD = {
+    "head": Input(None, vocab_at=1),
+    "embedding": Input(None, vocab_at=0),
+    "head_bias": Input(jnp.float32, vocab_at=0),
 }
-
+LOGITS_PARTS = {**ROW, **HEAD, "allowed": Input(jnp.int32, width=None, by_position=True)}
+# The parts of a call's logits have one of these before their names. A divergence's second has "q_".
+PREFIXES = ("", "draft_", "q_")
 INPUTS = {
     **OPERANDS,
-    **LOGITS_PARTS,
-    **{f"draft_{name}": part for name, part in LOGITS_PARTS.items()},
+    **{prefix + name: part for prefix in PREFIXES for name, part in LOGITS_PARTS.items()},
     "tokens": Input(jnp.int32),
+    "where": Input(jnp.bool_),
 }
-# With its head, an input of logits holds hidden states instead. Only a head has no batch axes.
-HEADS = {"logits": "head", "draft_logits": "draft_head"}
+LOGITS = tuple(f"{prefix}logits" for prefix in PREFIXES)
 
 RESULTS = {
     "token": Result(jnp.int32, -1),
@@ -154,11 +158,15 @@ RESULTS = {
     "entropy": Result(jnp.float32, math.nan),
     # log(sum(exp(z))) over the distribution that `kind` names. It is -inf if all logits are.
     "log_total": Result(jnp.float32, math.nan),
+    # Plain JAX adds these two to what a back end gives: the mean and the number of the finite ones.
+    "mean_logprob": Result(jnp.float32, math.nan),
+    "num_finite": Result(jnp.int32, 0),
     # `verify_draft`'s. Its batch is the sequences, and its rows and settings have one more axis.
     "num_accepted": Result(jnp.int32, -1),
     "verified_tokens": Result(jnp.int32, -1, width="num_positions"),
 }
 TOP_RESULTS = ("top_tokens", "top_logprobs")
+MEAN_RESULTS = ("mean_logprob", "num_finite")
 
 
 def settings_with(trait: str) -> list[str]:

@@ -32,6 +32,10 @@ class Tuning(NamedTuple):
     # few. A longer list than this they only select, and XLA sorts it.
     most_in_order_on_cpu: int = 2048
     most_in_order_on_gpu: int = 256
+    # A head is applied to between this few and this many rows at a time. Each slice reads the head
+    # and adds to its gradient, which the matmuls of a longer slice hide better.
+    least_slice_rows: int = 256
+    most_slice_rows: int = 2048
 
     @property
     def attributes(self) -> dict[str, int | str]:

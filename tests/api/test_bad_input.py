@@ -163,4 +163,5 @@ def test_only_the_contract_is_exported():
     # The subpackage is an attribute only once something has imported it.
     public = {name for name in dir(jax_sample) if not name.startswith("_")} - {"adapters"}
     others = {"filter_logits", "Logits", "Penalties", "export_checks"}
+    others |= {"sum_loss", "kl_divergence", "js_divergence"}  # Their own files have bad input.
     assert public == set(jax_sample.__all__) == {*GOOD, *others}

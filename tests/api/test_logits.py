@@ -18,6 +18,7 @@ from jax_sample import (
     score,
     verify_draft,
 )
+from jax_sample._spec.tuning import Tuning
 
 ROWS, VOCAB = 12, 448  # A head this wide has three full slices and a narrower one.
 RNG = np.random.default_rng(0)
@@ -100,7 +101,7 @@ def test_long_rows_with_no_filter(route, mode):
 
 
 def test_a_wide_head(implementation):
-    """Its slices are long enough for a GPU's tiles."""
+    """Its rows are long enough for a GPU's tiles."""
     head = np.round(normal(8, 70000, seed=1, scale=9)).astype(jnp.bfloat16) / 8
     fields, tokens = {"values": HIDDEN, "head": head, "dtype": jnp.bfloat16}, TOKENS * 150
     result = score(Logits(**fields), tokens, kind="raw", implementation=implementation)
@@ -146,7 +147,8 @@ def test_the_first_tokens_z_is_zero_under_a_cap(implementation):
 def test_scores_and_their_gradients(implementation, case, kind):
     fields, weights = FIELDS[case], (normal(*TOKENS.shape, scale=1), normal(ROWS, scale=1))
     arrays = {name: fields[name] for name in ("values", "head") if name in fields}
-    options = {"kind": kind, "top_n": 140, **FILTERS, "implementation": implementation}
+    in_slices = Tuning(implementation, least_slice_rows=4, most_slice_rows=4)
+    options = {"kind": kind, "top_n": 140, **FILTERS, "implementation": in_slices}
 
     @functools.partial(jax.jit, static_argnums=0)
     def differentiate(is_stored, arrays):
@@ -202,7 +204,7 @@ def test_a_heads_logits_never_exist_whole(kind):
 
 def test_a_head_takes_four_matmuls_in_its_own_type():
     step = jax.grad(functools.partial(head_loss, "raw"), (0, 1))
-    text = jax.jit(step).lower(HIDDEN, HEAD[:, :256], TOKENS[:, 0]).as_text()
+    text = jax.jit(step).lower(HIDDEN.repeat(99, 0), HEAD, TOKENS[:, 0].repeat(99)).as_text()
     matmuls = [line.split(" : ")[-1] for line in text.splitlines() if "dot_general" in line]
     assert [types.split("->")[0].count("bf16") for types in matmuls] == [2] * 4
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, get_args
 import jax
 import numpy as np
 
-from ..._math import axes
+from ..._math import axes, heads
+from ..._plan import sliced_heads
 from ..._spec.request import Kind, Mode, Noise, Request, Shape
-from ..._spec.table import SETTINGS, TOP_RESULTS
+from ..._spec.table import INPUTS, SETTINGS, TOP_RESULTS
 from ..._spec.tuning import Tuning
 from . import checks
 from .fields import unpack
@@ -36,16 +37,33 @@ class Call(NamedTuple):
             raise ValueError(f"{name} has shape {shape}; it must be [..., positions, V]")
         batch = checks.batch(shape[:-2] if by_sequence else shape[:-1])
         request = Request(batch, tuning=checks.implementation(implementation), **options)
-        return cls(inputs, request, inputs.get("head", inputs["logits"]).shape[-1])
+        return cls(inputs, request, heads.width(inputs))
+
+    def in_slices(self, where: Any = None) -> "Call":
+        """For a function that never stores a head's logits. It comes before `split_over`."""
+        call = (
+            self
+            if where is None
+            else self.with_inputs(where=checks.where(where, self.request.batch))
+        )
+        has_head = any(INPUTS[name].vocab_at is not None for name in self.inputs)
+        return call.with_options(
+            in_slices=has_head and sliced_heads.pay(self.request.batch, self.request.tuning)
+        )
 
     def split_over(self, vocab_axis: Any) -> "Call":
         """With None, the vocabulary is split over the explicit mesh axes that split its array."""
-        array = self.inputs.get("head", self.inputs["logits"])
+        array, at = heads.with_vocabulary(self.inputs)
         if vocab_axis is not None and axes.is_bound(vocab_axis):
+            _check_is_shard(array, vocab_axis)
             vocab = self.vocab * jax.lax.axis_size(vocab_axis)
             checks.logits_type("logits", (vocab,), array.dtype)
             return Call(self.inputs, self.request.but(vocab_axis=vocab_axis), vocab)
-        axis = axes.explicit_spec(array)[-1] if vocab_axis is None else vocab_axis
+        axis = axes.explicit_spec(array)[at] if vocab_axis is None else vocab_axis
+        if vocab_axis is None and self.request.in_slices:
+            # Where one axis splits both the rows and the head, as in FSDP, the head is gathered.
+            of_rows = [axes.names_in(x) for x in axes.explicit_spec(self.inputs["logits"])[:-1]]
+            axis = tuple(n for n in axes.names_in(axis) if not any(n in x for x in of_rows)) or None
         if axis is None:
             return self
         sizes = axes.mesh_of(array).shape
@@ -118,6 +136,15 @@ class Call(NamedTuple):
             results=results + (TOP_RESULTS if self.request.top_n else ()),
             vocab_size=None if size == self.vocab else size,
         )
+
+
+def _check_is_shard(array: Any, vocab_axis: Any) -> None:
+    for name in axes.names_in(vocab_axis):
+        if jax.lax.axis_size(name) > 1 and axes.has_types(name) and name not in axes.varying(array):
+            raise ValueError(
+                f"vocab_axis is {vocab_axis!r}, but the logits are the same on every device along "
+                f"{name!r}. Split their vocabulary in shard_map's in_specs, or leave vocab_axis out"
+            )
 
 
 def _shortcuts(name: str, value: np.ndarray, tuning: Tuning) -> dict[str, Any]:

@@ -96,6 +96,10 @@ def setting(name: str, value: Any, batch: Shape, logits_rank: int) -> Any:
         numbers = integers(name, value, or_whole_floats=True)
     else:
         numbers = floats(name, value, INPUTS[name].range)
+    return per_row(name, numbers, batch, logits_rank)
+
+
+def per_row(name: str, numbers: Any, batch: Shape, logits_rank: int) -> Any:
     shape = numbers.shape
     if len(batch) < len(shape) <= logits_rank and set(shape[len(batch) :]) == {1}:
         numbers = numbers.reshape(shape[: len(batch)])  # It was made to broadcast with the logits.
@@ -115,7 +119,7 @@ def penalties(given: dict[str, Any], batch: Shape, logits_rank: int) -> dict[str
     }
 
 
-def _as_array(name: str, value: Any) -> Any:
+def as_array(name: str, value: Any) -> Any:
     """A JAX array if `value` is or holds one, and otherwise a NumPy array."""
     if isinstance(value, jax.Array):
         return value
@@ -136,7 +140,7 @@ def _is_float(dtype: Any) -> bool:
 
 
 def floats(name: str, value: Any, allowed: Range | None = None) -> Any:
-    numbers = _as_array(name, value)
+    numbers = as_array(name, value)
     if not (_is_float(numbers.dtype) or jnp.issubdtype(numbers.dtype, jnp.integer)):
         raise TypeError(
             f"{name} is {describe(value)}; it must be a real number or an array of them"
@@ -155,7 +159,7 @@ def floats(name: str, value: Any, allowed: Range | None = None) -> Any:
 
 def integers(name: str, value: Any, or_whole_floats: bool = False) -> Any:
     """Python and NumPy integers of any size saturate to int32, so that none wraps into range."""
-    numbers = _as_array(name, value)
+    numbers = as_array(name, value)
     if isinstance(numbers, jax.Array):
         if jnp.issubdtype(numbers.dtype, jnp.integer):
             return numbers
@@ -231,3 +235,13 @@ def bitmask(value: Any, logits_batch: Shape, vocab: int) -> Any:
             "32 tokens a word. Pass booleans, or pack_bitmask(mask != 0)"
         )
     return value
+
+
+def where(value: Any, batch: Shape) -> Any:
+    mask = as_array("where", value)
+    if mask.dtype != bool and not jnp.issubdtype(mask.dtype, jnp.integer):
+        raise TypeError(
+            f"where is {describe(value)}; it cannot weigh rows, and must be booleans, such as "
+            "mask != 0"
+        )
+    return per_row("where", mask != 0 if mask.dtype != bool else mask, batch, len(batch) + 1)

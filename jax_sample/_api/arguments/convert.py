@@ -13,7 +13,7 @@ from ..._math import bitmasks, threefry
 from ..._plan.sharding.mesh import run_on_mesh
 from ..._spec.arrays import Arrays
 from ..._spec.request import Request
-from ..._spec.table import HEADS, INPUTS, INT32_MAX
+from ..._spec.table import INPUTS, INT32_MAX, LOGITS
 from .call import Call
 
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ def compiled(body: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(body)
     def convert_and_run(inputs: dict[str, Any], request: Request, *static: Any) -> Result:
-        operands = _operands(inputs, len(request.batch))
+        operands = to_operands(inputs, len(request.batch))
         return run_on_mesh(lambda *own: body(*own, *static), operands, request)
 
     jitted = jax.jit(convert_and_run, static_argnums=range(1, body.__code__.co_argcount))
@@ -49,12 +49,12 @@ def sending_settings(others: Iterable[Any]) -> contextlib.AbstractContextManager
     return jax.transfer_guard_host_to_device("allow")
 
 
-def _operands(inputs: dict[str, Any], batch_rank: int) -> Arrays:
+def to_operands(inputs: dict[str, Any], batch_rank: int) -> Arrays:
     keep_float64 = "random_val" in inputs
     operands = {}
     for name, value in inputs.items():
         array = _cast(name, value, keep_float64)
-        if name in HEADS.values():
+        if INPUTS[name].vocab_at is not None:
             rank = 0
         elif INPUTS[name].by_position:
             rank = max(batch_rank + 1, inputs["logits"].ndim)
@@ -70,7 +70,7 @@ def _cast(name: str, value: Any, keep_float64: bool) -> jax.Array:
     array, dtype = jnp.asarray(value), INPUTS[name].dtype
     if name == "bitmask":
         return bitmasks.pack(array) if array.dtype == bool else array.view(jnp.int32)
-    if name in HEADS and array.dtype.itemsize == 2:
+    if name in LOGITS and array.dtype.itemsize == 2:
         # If these were rounded from float32, XLA may skip the rounding for the readers that convert
         # them back. Those would then disagree with a cut that was found among the rounded ones.
         return jax.lax.optimization_barrier(array)
@@ -80,4 +80,4 @@ def _cast(name: str, value: Any, keep_float64: bool) -> jax.Array:
     if dtype == jnp.int32 and jnp.iinfo(array.dtype).max > INT32_MAX:
         # A wider integer saturates, so that it cannot wrap into range.
         array = jnp.clip(array, max(jnp.iinfo(array.dtype).min, -1), INT32_MAX)
-    return jax.lax.stop_gradient(array.astype(dtype))
+    return array.astype(dtype)

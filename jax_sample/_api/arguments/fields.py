@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from ..._math import heads
 from ..._spec.request import Shape
 from ..._spec.table import INT32_MAX, PENALTIES
 from . import checks
@@ -54,6 +56,9 @@ class LogitsFields:
     allowed: ArrayLike | None = None
     bias: tuple[ArrayLike, ArrayLike] | None = None
     penalties: Penalties | None = None
+    # Stored programs know the fields by position, so new ones go last.
+    embedding: ArrayLike | None = None
+    head_bias: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         """Checks the static fields. The others wait for a call: JAX puts placeholders in them."""
@@ -85,28 +90,64 @@ def unpack(name: str, given: Any, by_sequence: bool) -> tuple[dict[str, Any], di
         return {"logits": checks.logits(name, given)}, {}
     inputs = {"logits": checks.logits(f"{name}.values", given.values)}
     options: dict[str, Any] = {"soft_cap": given.soft_cap, "vocab_size": given.vocab_size}
-    rows, features = inputs["logits"].shape[:-1], inputs["logits"].shape[-1]
-
-    if given.head is not None:
-        head = inputs["head"] = checks.logits(f"{name}.head", given.head)
-        if head.shape[:-1] != (features,):
-            raise ValueError(
-                f"{name}.head has shape {head.shape}; it must be [D, V], with the hidden state's "
-                f"D = {features}"
-            )
-        dtype = jnp.dtype(given.dtype or jnp.promote_types(inputs["logits"].dtype, head.dtype))
+    rows, head = inputs["logits"].shape[:-1], _head(name, given)
+    inputs |= head
+    if head:
+        product = jnp.promote_types(inputs["logits"].dtype, heads.with_vocabulary(head)[0].dtype)
+        dtype = jnp.dtype(given.dtype or product)
         options["head_dtype"] = jnp.dtype(jnp.float32) if dtype == jnp.float64 else dtype
-    elif given.dtype is not None:
-        raise ValueError(f"{name}.dtype is {given.dtype}; without a head it must be None")
+        options["head_precision"] = jax.config.values["jax_default_matmul_precision"]
 
     if given.allowed is not None:
-        inputs["allowed"] = _token_lists(f"{name}.allowed", given.allowed, rows)
+        inputs["allowed"] = _allowed(f"{name}.allowed", given.allowed, rows, heads.width(inputs))
     if given.bias is not None:
         inputs |= _bias(f"{name}.bias", given.bias, rows)
     if given.penalties is not None:
         batch = rows[:-1] if by_sequence else rows
         inputs |= _penalties(f"{name}.penalties", given.penalties, batch, len(rows) + 1)
     return inputs, options
+
+
+def _head(name: str, given: LogitsFields) -> dict[str, Any]:
+    fields = {
+        field: x for field in ("head", "embedding") if (x := getattr(given, field)) is not None
+    }
+    if len(fields) == 2:
+        raise ValueError(f"{name}.head and {name}.embedding are both given; one must be None")
+    if not fields:
+        for field in ("dtype", "head_bias"):
+            if (value := getattr(given, field)) is not None:
+                raise ValueError(
+                    f"{name}.{field} is {checks.describe(value)}; without a head or an embedding "
+                    "it must be None"
+                )
+        return {}
+    ((field, weights),) = fields.items()
+    shape, features = checks.array(f"{name}.{field}", weights).shape, np.shape(given.values)[-1]
+    as_head, layout = (shape, "[D, V]") if field == "head" else (shape[::-1], "[V, D]")
+    if as_head[:-1] != (features,):
+        raise ValueError(
+            f"{name}.{field} has shape {shape}; it must be {layout}, with the hidden state's "
+            f"D = {features}"
+        )
+    checks.logits_type(f"{name}.{field}", as_head, weights.dtype)
+    if given.head_bias is not None:
+        bias = fields["head_bias"] = checks.floats(f"{name}.head_bias", given.head_bias)
+        if bias.shape not in (as_head[1:], (1, *as_head[1:])):
+            raise ValueError(f"{name}.head_bias has shape {bias.shape}; it must be {as_head[1:]}")
+        fields["head_bias"] = bias.reshape(as_head[1:])
+    return fields
+
+
+def _allowed(name: str, value: Any, rows: Shape, vocab: int) -> Any:
+    given = checks.as_array(name, value)
+    has_vocab = isinstance(given, np.ndarray) and given.shape[-1:] == (vocab,) and vocab > 2
+    if given.dtype == bool or (has_vocab and given.size and np.isin(given, (0, 1)).all()):
+        raise ValueError(
+            f"{name} is {checks.describe(given)} and looks like a mask, but it must list token "
+            "ids. Pass a mask as bitmask=, in booleans"
+        )
+    return _token_lists(name, given, rows)
 
 
 def _token_lists(name: str, value: Any, batch: Shape) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ..._math import edits, elementwise, partials, ranking
 from ..._math.columns import Columns
 from ..._spec.arrays import Arrays, only
-from ..._spec.request import Request
+from ..._spec.request import Request, Solve
 from ..._spec.table import RESULTS, TOP_RESULTS
 from ..destination import Destination
 from . import layout
@@ -30,9 +30,7 @@ def _is_mergeable(operands: Arrays, request: Request) -> bool:
     return request.kind != "filtered" and "key" not in operands
 
 
-def _solve_in_groups(
-    call: partials.Solve, operands: Arrays, request: Request, groups: int
-) -> Arrays:
+def _solve_in_groups(call: Solve, operands: Arrays, request: Request, groups: int) -> Arrays:
     """Makes groups of tokens one more batch axis, so that XLA need not gather a split vocabulary.
 
     A lowering rule cannot see how the logits are sharded. But the number of shards of a vocabulary
@@ -47,11 +45,7 @@ def _solve_in_groups(
     parts = partials.of_part(call, grouped, of_groups, Columns(group * width, width))
 
     parts = {name: jnp.moveaxis(array, rank, 0) for name, array in parts.items()}
-    whole = partials.merged(parts, operands, request)
-    if "scored_ranks" in request.results:
-        columns, given = Columns.whole_row(vocab), whole["scored_logits"]
-        whole["count_before"] = partials.count_before_scored(operands, request, columns, given)
-    return partials.as_results(whole, operands, request, vocab)
+    return partials.combined(parts, operands, request)
 
 
 def _call(operands: Arrays, request: Request, destination: Destination) -> Arrays:

@@ -6,7 +6,7 @@ Values of a whole row keep a last axis of 1 until the end.
 import jax
 import jax.numpy as jnp
 
-from ..._math import cdf, elementwise, ranking, threefry
+from ..._math import accurate, cdf, elementwise, ranking, threefry
 from ..._spec.arrays import Arrays
 from ..._spec.request import Request
 from ..._spec.table import TINY
@@ -59,21 +59,21 @@ def _filter(
     temperature = settings.filter_temperature(request)
 
     def weigh(logits: jax.Array) -> jax.Array:
-        return jnp.exp(elementwise.unclamped_z(logits, row_max, temperature))
+        return accurate.exp(elementwise.unclamped_z(logits, row_max, temperature))
 
     z = elementwise.unclamped_z(candidates.logits, row_max, temperature)
     kept = elementwise.is_possible(candidates.logits, row_max)
     if "top_k" in operands:
         count = jnp.where(settings.top_k > 0, settings.top_k, row.logits.shape[-1])
         kept &= candidates.among_first(count)
-    total = row_sum(jnp.where(kept, jnp.exp(z), 0))
+    total = row_sum(jnp.where(kept, accurate.exp(z), 0))
     if "random_val" in operands:
         limit = jnp.minimum(settings.top_p * row_sum(weigh(row.logits)), total)
         return kept & candidates.prefix(weigh, jnp.maximum(settings.random_val * limit, TINY))
     if "top_p" in operands:
         kept &= (settings.top_p >= 1) | candidates.prefix(weigh, settings.top_p * total)
     if "min_p" in operands:
-        kept &= (settings.min_p < TINY) | (z >= jnp.log(settings.min_p))
+        kept &= (settings.min_p < TINY) | (z >= accurate.log(settings.min_p))
     return kept
 
 
@@ -92,9 +92,9 @@ def _draw(
         return candidates.index_at(first_highest(z + noise))
     u = threefry.fraction(request.noise, key, place)
     if isinstance(candidates, Row):
-        return cdf.search_once(jnp.exp(z), u)
+        return cdf.search_once(accurate.exp(z), u)
     index, z = jax.lax.sort(jnp.broadcast_arrays(candidates.index, z), num_keys=1)
-    return elementwise.take(index, cdf.search_once(jnp.exp(z), u))
+    return elementwise.take(index, cdf.search_once(accurate.exp(z), u))
 
 
 def _cut(
@@ -130,9 +130,9 @@ def _report(
         return elementwise.scaled(logits, row_max, temperature)
 
     z = jnp.where(kept, z_of(candidates.logits), -jnp.inf) if filtered else z_of(row.logits)
-    total = row_sum(jnp.exp(z))
-    log_total = jnp.log(total)
-    mean_z = row_sum(jnp.exp(z) * jnp.where(z > -jnp.inf, z, 0)) / total
+    total = row_sum(accurate.exp(z))
+    log_total = accurate.log(total)
+    mean_z = row_sum(accurate.exp(z) * jnp.where(z > -jnp.inf, z, 0)) / total
     report = {"log_total": log_total, "entropy": log_total - mean_z}
 
     def exists(tokens: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..._math import sums
 from ..._math.elementwise import token_indices
 from ..._math.ranking import logit_of_key
 
@@ -46,18 +47,6 @@ def prefix(
     return jnp.where(token_indices(stored) < end, stored >= last, stored > last)
 
 
-def _add_stretches(terms: list[jax.Array]) -> list[jax.Array]:
-    """Shorter rows with the same sums, each of which adds up equal stretches of its row.
-
-    XLA's CPU backend stores the terms of an ordinary sum before it adds them, but fuses a reduction
-    of several arrays. That one adds in sequence, so it is accurate only for a few terms.
-    """
-    *rows, vocab = terms[0].shape
-    stretches = [x.reshape(*rows, _CPU_STRETCHES, vocab // _CPU_STRETCHES) for x in terms]
-    zeros = [jnp.zeros((), x.dtype) for x in terms]
-    return jax.lax.reduce(stretches, zeros, lambda a, b: [*map(jnp.add, a, b)], [len(rows)])
-
-
 def _last_logit(
     logits: jax.Array, weigh: Weigh, threshold: jax.Array, on_cpu: bool
 ) -> tuple[jax.Array, jax.Array]:
@@ -75,8 +64,8 @@ def _last_logit(
         weights, found = weigh(logits), low
         keys = [low + digit * step for digit in range(1, 2**_BITS_A_PASS)]
         terms = [jnp.where(logits >= logit_of_key(key, logits.dtype), weights, 0) for key in keys]
-        sums = map(row_sum, _add_stretches(terms) if on_cpu else terms)
-        for key, weight in zip(keys, sums, strict=True):
+        totals = map(row_sum, sums.of_stretches(terms, _CPU_STRETCHES) if on_cpu else terms)
+        for key, weight in zip(keys, totals, strict=True):
             reaches = weight >= threshold
             found = jnp.where(reaches, key, found)
             # In the end, the lowest cut that fell short is the one just above the answer.

@@ -1,17 +1,17 @@
 """Gives a call's body plain arrays: whole ones under automatic axes, or one device's shards."""
 
-import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..._math import threefry
-from ..._math.axes import explicit_spec, is_bound, mesh_of, names_in
+from ..._math import heads, threefry
+from ..._math.axes import is_bound, mesh_of, names_in
 from ..._spec.arrays import Arrays
 from ..._spec.request import Request
-from ..._spec.table import HEADS
+from ..._spec.table import INPUTS, PREFIXES
+from .batch_specs import explicit_batch_spec, of_rows, with_likely_axes
 
 Result = TypeVar("Result")
 Body = Callable[[Arrays, Request], Result]
@@ -22,20 +22,23 @@ def run_on_mesh(body: Body[Result], operands: Arrays, request: Request) -> Resul
 
     Under explicit axes, the results are sharded as the logits' batch is, or else another operand's.
     """
-    mesh = mesh_of(*operands.values())
+    mesh, rank = mesh_of(*operands.values()), len(request.batch)
     enters_vocab_axis = request.vocab_axis is not None and not is_bound(request.vocab_axis)
-    with_batch = [x for name, x in operands.items() if name not in HEADS.values()]
-    specs = (explicit_spec(x)[: len(request.batch)] for x in (operands["logits"], *with_batch))
-    batch_spec = PartitionSpec(*next((spec for spec in specs if any(spec)), ()))
+    with_batch = [x for name, x in operands.items() if INPUTS[name].vocab_at is None]
+    batch_spec = device_spec = explicit_batch_spec([operands["logits"], *with_batch], rank)
     if request.vocab_axis is not None or (mesh.explicit_axes and not mesh.auto_axes):
         request = request.but(xla_may_split_rows=False)
 
-    if enters_vocab_axis and not mesh.explicit_axes:
-        batch_spec = _likely_batch_spec(operands, request, mesh)
+    # XLA gathers an all-to-all's operand over every axis that is left to it, and in a loop over
+    # slices it would exchange the head for each slice. So those calls choose their devices' rows.
+    exchanges_rows = enters_vocab_axis and ("key" in operands or request.kind == "filtered")
+    if request.in_slices or (exchanges_rows and not mesh.explicit_axes):
+        rows = operands["logits"].shape[:rank]
+        device_spec = with_likely_axes(batch_spec, rows, mesh, names_in(request.vocab_axis))
 
     def run(arrays: Arrays) -> Result:
-        if enters_vocab_axis:
-            return _run_on_shards(body, arrays, request, batch_spec)
+        if enters_vocab_axis or (request.in_slices and any(device_spec)):
+            return _run_on_shards(body, arrays, request, device_spec)
         return body(arrays, request)
 
     if not mesh.explicit_axes:
@@ -47,22 +50,6 @@ def run_on_mesh(body: Body[Result], operands: Arrays, request: Request) -> Resul
         operands
     )
     return result
-
-
-def _likely_batch_spec(operands: Arrays, request: Request, mesh: Any) -> PartitionSpec:
-    """Splits the first axis of the logits over the other automatic axes, if rows may be exchanged.
-
-    XLA gathers an all-to-all's operand over every axis that is left to it. Decoders split their
-    batch this way or not at all, and a wrong guess costs only a move of the logits.
-    """
-    others = tuple(name for name in mesh.auto_axes if name not in names_in(request.vocab_axis))
-    devices = math.prod(mesh.shape[name] for name in others)
-    sizes = operands["logits"].shape[: len(request.batch)]
-    axis = next((at for at, size in enumerate(sizes) if size != 1), None)
-    may_exchange_rows = "key" in operands or request.kind == "filtered"
-    if not (others and may_exchange_rows) or axis is None or sizes[axis] % devices != 0:
-        return PartitionSpec()
-    return PartitionSpec(*[None] * axis, others)
 
 
 def _run_on_shards(
@@ -77,13 +64,13 @@ def _run_on_shards(
     if "key" in operands and any(batch_spec):
         operands = operands | {"noise_place": threefry.place(operands, request)}
 
+    vocabularies = heads.vocabulary_axes(operands, PREFIXES)
+
     def spec_of(name: str, operand: jax.Array) -> PartitionSpec:
-        if name in HEADS.values():
-            return PartitionSpec(None, vocab_spec)
-        sizes = zip(batch_spec, operand.shape, request.batch, strict=False)
-        spec = [axes if size == full else None for axes, size, full in sizes]
-        if name in HEADS and HEADS[name] not in operands:
-            spec += [None] * (operand.ndim - 1 - len(spec)) + [vocab_spec]
+        has_batch = INPUTS[name].vocab_at is None
+        spec = [*of_rows(batch_spec, operand, request.batch)] if has_batch else []
+        if name in vocabularies:
+            spec += [None] * (vocabularies[name] - len(spec)) + [vocab_spec]
         return PartitionSpec(*spec)
 
     in_specs = {name: spec_of(name, operand) for name, operand in operands.items()}

@@ -1,7 +1,4 @@
-"""What one shard of a split vocabulary exchanges with the others.
-
-With no `vocab_axis` there is one shard, and nothing to exchange.
-"""
+"""What one shard of a split vocabulary exchanges with the others."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -11,17 +8,13 @@ import jax.numpy as jnp
 
 from ..._spec.arrays import Arrays, only, without
 from ..._spec.request import Request
-from ..._spec.table import HEADS
+from ..._spec.table import LOGITS
 from .. import batches
 from .mesh import Body
 
 Tree = TypeVar("Tree")
 
 _OPTIONAL = ("num_kept", "entropy", "top_logits", "top_tokens")
-
-
-def total(tree: Tree, request: Request) -> Tree:
-    return tree if request.vocab_axis is None else jax.lax.psum(tree, request.vocab_axis)
 
 
 def gather(partial: Arrays, request: Request, optional: Iterable[str] = _OPTIONAL) -> Arrays:
@@ -49,7 +42,7 @@ def with_whole_rows(body: Body[Tree], operands: Arrays, request: Request) -> Tre
     axis: Any = request.vocab_axis
     dealt, of_group, restore = batches.deal_rows(operands, request, jax.lax.axis_size(axis))
     own = batches.one_group(dealt, jax.lax.axis_index(axis))
-    for name in only(dealt, *HEADS):
+    for name in only(dealt, *LOGITS):
         # The shards' pieces arrive stacked, in the place of the groups.
         pieces = jax.lax.all_to_all(dealt[name], axis, 1, 1)
         own[name] = jax.lax.collapse(jnp.moveaxis(pieces, 1, -2), -2)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._backends import primitive
-from ..._math import elementwise, partials, threefry
+from ..._math import accurate, elementwise, partials, threefry
 from ..._math.columns import Columns, whole_vocab
 from ..._spec.arrays import Arrays, has_only, only
 from ..._spec.request import Request
@@ -28,8 +28,7 @@ def solve(operands: Arrays, request: Request) -> Arrays:
         # A shard's total then serves only to show a NaN, and that of all its tokens is cheaper.
         request = request.but(kind="tempered")
     draw = _draw_from_winners if _selects_no_cut(operands, request) else _draw_from_candidates
-    vocab = whole_vocab(operands, request)
-    return partials.as_results(draw(operands, request), operands, request, vocab)
+    return partials.as_results(draw(operands, request), operands, request)
 
 
 def _selects_no_cut(operands: Arrays, request: Request) -> bool:
@@ -40,7 +39,7 @@ def _selects_no_cut(operands: Arrays, request: Request) -> bool:
 def _draw_from_winners(operands: Arrays, request: Request) -> Arrays:
     """Each shard draws from its own tokens, and the best score among those draws is the row's."""
     axis, settings = request.vocab_axis, elementwise.Settings.of(operands)
-    columns = Columns.own(operands["logits"].shape[-1], request)
+    columns = Columns.own(operands, request)
     # With n shards, a row of the noise is n rows of a shard's width.
     count, shard = jax.lax.axis_size(axis), jax.lax.axis_index(axis).astype(jnp.uint32)
     row, rows = jnp.unstack(threefry.place(operands, request), axis=-1)
@@ -84,14 +83,14 @@ def _own_min_p(operands: Arrays, request: Request, columns: Columns) -> tuple[ja
     row_max = jax.lax.pmax(own_max, request.vocab_axis)
     z = elementwise.scaled(own_max, row_max, settings.filter_temperature(request))
     is_off = settings.min_p < TINY
-    log_min_p = jnp.log(jnp.where(is_off, 1, settings.min_p)) - z
-    min_p = jnp.where(is_off, 0, jnp.clip(jnp.exp(log_min_p), settings.min_p, 1))
+    log_min_p = accurate.log(jnp.where(is_off, 1, settings.min_p)) - z
+    min_p = jnp.where(is_off, 0, jnp.clip(accurate.exp(log_min_p), settings.min_p, 1))
     return min_p[..., 0], is_off | (log_min_p <= 0)
 
 
 def _draw_from_candidates(operands: Arrays, request: Request) -> Arrays:
     """Each shard sends its first k tokens, and every shard applies the filters to all of those."""
-    columns = Columns.own(operands["logits"].shape[-1], request)
+    columns = Columns.own(operands, request)
     rows = operands["logits"].shape[:-1]
     top_n = max(request.top_n, request.top_k_bound or 0)
     listing = request.on_rows(rows).but(top_n=top_n, top_k_bound=None)
