@@ -1,12 +1,15 @@
-"""Kept sets, a bias and penalties, against Hugging Face transformers' own processors."""
+"""The filters, `Sampler` and the docs' recipes, against Hugging Face transformers' own code."""
 
 import functools
 
+import generation_configs
 import numpy as np
 import pytest
 import support
+from support import pages
 
 import jax_sample
+from jax_sample.adapters.transformers import Sampler
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -151,3 +154,168 @@ def test_a_bias_and_then_penalties_in_logits(logits, repetition, implementation)
     close(
         np.take_along_axis(expected, np.asarray(scores.top_tokens), -1), -np.sort(-expected)[:, :50]
     )
+
+
+def run_generate(logits, prompt, fields, **overrides):
+    """`generate` itself, on a model that gives these logits at every step."""
+    sizes = transformers.GPT2Config(vocab_size=logits.shape[-1], n_embd=2, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(sizes).eval()
+    model.lm_head.register_forward_hook(lambda *_: torch.tensor(logits)[:, None])
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0, **fields)
+    torch.manual_seed(0)
+    inputs = torch.tensor(prompt)
+    return model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        # This comes before the filters. Over 250,002 tokens, torch's float32 softmax is 8e-5 off.
+        logits_processor=[lambda _, scores: scores.double()],
+        max_new_tokens=4,
+        output_scores=True,
+        return_dict_in_generate=True,
+        **overrides,
+    )
+
+
+def assert_follows_generate(sampler, logits, prompt, generated):
+    output = np.full((len(logits), 6), -1)
+    assert len(generated.scores) > 1
+    for step, scores in enumerate(generated.scores):
+        ours = sampler.filter_logits(logits, prompt, output)
+        generation_configs.assert_same_distribution(ours, scores.numpy())
+        output[:, step] = generated.sequences[:, prompt.shape[-1] + step]
+
+
+def likely_text(logits):
+    """Each row's first and second token, and a prompt of them that ends in several ways."""
+    first, second = np.argsort(-logits)[:, :2].T
+    is_first = np.random.default_rng(3).random((len(logits), 6)) < 0.7
+    return first.tolist(), second.tolist(), np.where(is_first, first[:, None], second[:, None])
+
+
+@pytest.mark.parametrize("model", support.MODELS)
+@pytest.mark.parametrize("name", generation_configs.NAMES)
+def test_sampler_gives_generates_scores(name, model):
+    logits = support.real_logits(model)
+    firsts, seconds, prompt = likely_text(logits)
+    fields = generation_configs.named(name, firsts, seconds)
+    assert_follows_generate(Sampler(fields), logits, prompt, run_generate(logits, prompt, fields))
+
+
+@pytest.mark.parametrize("overrides", [{}, {"top_k": None}, {"min_new_tokens": 0}], ids=str)
+def test_sampler_has_generates_defaults_and_overrides(overrides):
+    logits = support.normal(8, 5003)
+    firsts, _, prompt = likely_text(logits)
+    fields = {"do_sample": True, "top_k": None, "min_length": 9, "eos_token_id": firsts[0]}
+    generated = run_generate(logits, prompt, fields, **overrides)
+    sampler = Sampler(transformers.GenerationConfig(**fields), **overrides)
+    assert sampler == Sampler(fields, **overrides)
+    assert_follows_generate(sampler, logits, prompt, generated)
+
+
+def test_sampler_is_greedy_as_generate_is():
+    logits = support.normal(8, 5003)
+    firsts, seconds, prompt = likely_text(logits)
+    fields = generation_configs.named("everything", firsts, seconds) | {"do_sample": False}
+    output = run_generate(logits, prompt, fields).sequences[:, prompt.shape[-1] :].numpy()
+    for step in range(3):  # No sequence can end sooner, and then be padded.
+        so_far = np.where(np.arange(4) < step, output, -1)
+        tokens = Sampler(fields)(support.key(step), logits, prompt, so_far)
+        np.testing.assert_array_equal(tokens, output[:, step])
+
+
+def test_sampler_knows_every_field_of_generation_config():
+    """A field that is new to the pinned version must be honoured, refused or listed as harmless."""
+    assert Sampler(**transformers.GenerationConfig().to_dict()) == Sampler()
+
+
+def pretrained(kind, name):
+    try:
+        return kind.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"no network to download {name}")
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    model = pretrained(transformers.AutoModelForCausalLM, "openai-community/gpt2")
+    return model.requires_grad_(False), pretrained(transformers.AutoTokenizer, model.name_or_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "width", "ngram", "length_penalty", "last_word"),
+    [
+        ("I like cats. I like", 4, 2, 1.0, "<|endoftext|>"),
+        ("Thanks for reading,", 4, 3, 2.0, "<|endoftext|>"),
+        ("The recipe calls for", 3, 2, 0.0, "."),
+        ("The recipe calls for", 3, 2, 1.5, "."),
+        ("She opened the door", 5, 0, 0.6, "."),
+    ],
+)
+def test_the_beam_search_recipe(gpt2, text, width, ngram, length_penalty, last_word):
+    model, tokenizer = gpt2
+    prompt, (eos,) = tokenizer.encode(text), tokenizer.encode(last_word)
+
+    def next_logits(prompt, outputs):
+        texts = [prompt + [token for token in row if token >= 0] for row in outputs.tolist()]
+        return model(torch.tensor(texts), logits_to_keep=1).logits[:, -1].numpy()
+
+    beam_search = pages.run("recipes.md", "Beam search")["beam_search"]
+    found = beam_search(next_logits, prompt, eos, 16, width, ngram, length_penalty)
+    theirs = model.generate(
+        torch.tensor([prompt]),
+        max_new_tokens=16,
+        eos_token_id=eos,
+        pad_token_id=eos,
+        num_beams=width,
+        num_return_sequences=width,
+        no_repeat_ngram_size=ngram,
+        length_penalty=length_penalty,
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    sequences = theirs.sequences[:, len(prompt) :].tolist()
+    assert [tokens + [eos] * (len(sequences[0]) - len(tokens)) for _, tokens in found] == sequences
+    np.testing.assert_allclose([score for score, _ in found], theirs.sequences_scores, rtol=1e-4)
+
+
+def test_the_guidance_recipe(gpt2):
+    model, tokenizer = gpt2
+    prompt, negative = (torch.tensor([tokenizer.encode(x)]) for x in ("A happy day:", "A day:"))
+    theirs = model.generate(
+        prompt,
+        negative_prompt_ids=negative,
+        guidance_scale=2.5,
+        max_new_tokens=1,
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    guided = pages.run("recipes.md", "Classifier-free guidance")["guided"]
+    ours = guided(*(model(x).logits[:, -1].numpy() for x in (prompt, negative)), 2.5)
+    np.testing.assert_allclose(ours, theirs.scores[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.6])
+def test_the_whisper_recipe(temperature):
+    model = pretrained(transformers.WhisperForConditionalGeneration, "openai/whisper-tiny")
+    config = model.generation_config
+    torch.manual_seed(0)
+    # Whisper's own `generate` wraps this one, and does not return the model's logits.
+    theirs = transformers.GenerationMixin.generate(
+        model,
+        torch.randn(1, 80, 3000) / 4,
+        decoder_input_ids=torch.tensor([[50258, 50259, 50359, 50363]]),  # English, no timestamps.
+        max_new_tokens=6,
+        output_scores=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **({"do_sample": True, "top_k": 0, "temperature": temperature} if temperature else {}),
+    )
+    whisper_step = pages.run("recipes.md", "Whisper's log-probability")["whisper_step"]
+    for step, (logits, scores) in enumerate(zip(theirs.logits, theirs.scores, strict=True)):
+        suppressed = config.suppress_tokens + ([] if step else config.begin_suppress_tokens)
+        drawn = whisper_step(support.key(step), logits.numpy(), suppressed, temperature)
+        wanted = support.categorical(support.key(step), scores.numpy())
+        assert drawn.token == (wanted if temperature else scores.argmax().item())
+        token = torch.tensor(drawn.token.tolist())
+        logprob = model._retrieve_avg_logprobs([scores[0]], token, temperature)
+        np.testing.assert_allclose(drawn.logprob[0], logprob, atol=1e-4)
