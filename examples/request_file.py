@@ -1,147 +1,92 @@
-"""Reads OpenAI-style completion requests from a file, for serve.py."""
+"""Reads OpenAI-style completion requests from a file of JSON Lines, for serve.py."""
 
-import difflib
-import json
-import math
-import re
+import codecs
 import secrets
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, Self
 
 import gpt2
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
-VOCAB = gpt2.END_OF_TEXT + 1
+Text = Annotated[str, Field(min_length=1)]
+Token = Annotated[int, Field(ge=0, le=gpt2.END_OF_TEXT)]
 
-
-class Request(NamedTuple):
-    id: Any
-    prompt: str
-    stop: list[str]
-    logit_bias: dict[int, float]
-    seed: int
-    logprobs: int | None = None  # How many of the likeliest tokens to list beside each drawn one.
-    max_tokens: int = 16
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-
-
-# Each number's type, and the least and the greatest value that this server takes.
-NUMBERS = {
-    "seed": (int, -(2**63), 2**64 - 1),
-    "logprobs": (int, 0, 20),
-    "max_tokens": (int, 1, math.inf),
-    "min_tokens": (int, 0, math.inf),
-    "temperature": (float, 0, 2),
-    "top_k": (int, -1, 2**31 - 1),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
-    "repetition_penalty": (float, 0.01, 100),
-    "presence_penalty": (float, -2, 2),
-    "frequency_penalty": (float, -2, 2),
-}
 # These fields of the API do not change the text.
 IGNORED = ("model", "user", "stream", "stream_options")
-# These would, and are taken only with the value that turns them off.
-OFF = {"n": 1, "best_of": 1, "echo": False, "suffix": ""}
+
+
+class Request(BaseModel, extra="forbid", allow_inf_nan=False):
+    id: Any = None
+    prompt: Text
+    stop: list[Text] = Field(default_factory=list)
+    logit_bias: dict[Token, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    seed: int = Field(default_factory=lambda: secrets.randbits(32), ge=-(2**63), lt=2**64)
+    logprobs: int | None = Field(None, ge=0, le=20)  # How many of the likeliest tokens to list.
+    max_tokens: int = Field(16, ge=1)
+    min_tokens: int = Field(0, ge=0)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    # These would change the text, and are taken only with the value that turns them off.
+    n: Literal[1] = 1
+    best_of: Literal[1] = 1
+    echo: Literal[False] = False
+    suffix: Literal[""] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def from_other_spellings(cls, given: Any) -> Any:
+        """Takes nulls, the lines of the Batch API, and the chat API's names."""
+        if not isinstance(given, dict):
+            return given
+        if isinstance(given.get("body"), dict):
+            given = given["body"] | {"custom_id": given.get("custom_id")}
+        fields = {name: x for name, x in given.items() if x is not None and name not in IGNORED}
+        for theirs, ours in (("custom_id", "id"), ("max_completion_tokens", "max_tokens")):
+            if theirs in fields:
+                fields[ours] = fields.pop(theirs)
+        if isinstance(fields.get("logprobs"), bool):
+            fields["logprobs"] = fields.pop("top_logprobs", 0) if fields["logprobs"] else None
+        if "top_logprobs" in fields:
+            raise ValueError('top_logprobs needs "logprobs": true')
+        for name, value in fields.items():
+            if isinstance(value, bool) and name != "echo":  # pydantic would read it as 0 or 1.
+                raise ValueError(f"{name} must not be true or false")
+        if isinstance(fields.get("stop"), str):
+            fields["stop"] = [fields["stop"]]
+        return fields
+
+    @model_validator(mode="after")
+    def check_lengths(self) -> Self:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens must be at most max_tokens, {self.max_tokens}")
+        return self
 
 
 def read(path: Path) -> list[Request]:
-    """Takes one object a line, objects over several lines, an array, or a Batch API input file.
-
-    Raises ValueError, with the line and the cause, if a request cannot be served as it is written.
-    """
-    data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data))  # Windows tools write a BOM, or UTF-16.
-    requests, between = [], re.compile(r"[\s,\[\]]*")
-    start = between.match(text).end()
-    while start < len(text):
-        fields, end = json.JSONDecoder().raw_decode(text, start)
-        line = text.count("\n", 0, start) + 1
+    """Raises ValueError, with the line and the field, if a request cannot be served as written."""
+    requests = []
+    for number, line in enumerate(path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+        if not line.strip():
+            continue
         try:
-            requests.append(parse(fields, default_id=f"line {line}"))
-        except ValueError as error:
-            raise ValueError(f"line {line}: {error}") from None
-        start = between.match(text, end).end()
+            request = Request.model_validate_json(line)
+        except ValidationError as error:
+            raise ValueError(f"line {number}: {'; '.join(map(describe, error.errors()))}") from None
+        request.id = f"line {number}" if request.id is None else request.id
+        requests.append(request)
     if not requests:
         raise ValueError("it holds no request")
     return requests
 
 
-def parse(given: Any, default_id: str) -> Request:
-    if not isinstance(given, dict):
-        raise wrong("a request", given, 'an object, such as {"prompt": "Hello"}')
-    if isinstance(given.get("body"), dict):
-        given = given["body"] | {"custom_id": given.get("custom_id")}
-    fields = {name: x for name, x in given.items() if x is not None and name not in IGNORED}
-    if "messages" in fields:
-        raise ValueError('GPT-2 is no chat model: give a "prompt" in place of "messages"')
-    for name, off in OFF.items():
-        if fields.pop(name, off) != off:
-            raise wrong(name, given[name], f"{json.dumps(off)} in this example")
-
-    # The chat API spells these two differently.
-    if "max_completion_tokens" in fields:
-        fields["max_tokens"] = fields.pop("max_completion_tokens")
-    if fields.get("logprobs") is True:
-        fields["logprobs"] = fields.pop("top_logprobs", 0)
-    elif "top_logprobs" in fields:
-        raise ValueError('top_logprobs needs "logprobs": true')
-    elif fields.get("logprobs") is False:
-        del fields["logprobs"]
-
-    fields.setdefault("seed", secrets.randbits(32))
-    request = Request(
-        id=fields.pop("custom_id", fields.pop("id", default_id)),
-        prompt=string("prompt", fields.pop("prompt", None)),
-        stop=stop_strings(fields.pop("stop", [])),
-        logit_bias=logit_bias(fields.pop("logit_bias", {})),
-        **{
-            name: number(name, fields.pop(name), *NUMBERS[name]) for name in fields & NUMBERS.keys()
-        },
-    )
-    for name in fields:
-        hints = [f'; did you mean "{x}"?' for x in difflib.get_close_matches(name, Request._fields)]
-        raise ValueError(
-            f"{json.dumps(name)} is no field that this example knows{''.join(hints[:1])}"
-        )
-    if request.min_tokens > request.max_tokens:
-        raise wrong("min_tokens", request.min_tokens, f"at most max_tokens, {request.max_tokens}")
-    return request
-
-
-def wrong(name: str, value: Any, wanted: str) -> ValueError:
-    shown = "missing" if value is None else json.dumps(value)
-    return ValueError(f"{name} is {shown}; it must be {wanted}")
-
-
-def number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
-    in_range = type(value) in (int, float) and least <= value <= most
-    if not in_range or (kind is int and value % 1 != 0):
-        limits = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-        raise wrong(name, value, f"a {'whole ' if kind is int else ''}number {limits}")
-    return kind(value)
-
-
-def string(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not value or value.encode(errors="replace").decode() != value:
-        raise wrong(name, value, "one string of valid Unicode that is not empty")
-    return value
-
-
-def stop_strings(value: Any) -> list[str]:
-    return [string("stop", x) for x in (value if isinstance(value, list) else [value])]
-
-
-def logit_bias(value: Any) -> dict[int, float]:
-    if not isinstance(value, dict):
-        raise wrong("logit_bias", value, 'an object, such as {"50256": -100}')
-    for token in value:
-        if not token.strip().isdecimal() or int(token) >= VOCAB:
-            raise wrong("a key of logit_bias", token, f"a token's number, from 0 to {VOCAB - 1}")
-    return {int(t): number(f"logit_bias[{t}]", x, float, -100, 100) for t, x in value.items()}
+def describe(error: Any) -> str:
+    # pydantic sees one line at a time, so to it every line is the first.
+    message = error["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
+    if error["type"] in ("json_invalid", "model_type"):
+        return f"{message}. The file must be JSON Lines in UTF-8: one whole object on each line"
+    return f"{'.'.join(map(str, error['loc']))}: {message}" if error["loc"] else message

@@ -59,7 +59,8 @@ def row_of(sequence: Sequence, context: int, bias_length: int) -> Batch:
 
     request, bias = sequence.request, sequence.request.logit_bias
     if len(sequence.output) < request.min_tokens:
-        bias = bias | {gpt2.END_OF_TEXT: -np.inf}
+        # Unlike -inf, this lets the text end if a grammar should allow nothing else, as vLLM does.
+        bias = bias | {gpt2.END_OF_TEXT: -1e30}
     return {
         "token": np.int32((sequence.prompt + sequence.output)[sequence.position]),
         "position": np.int32(sequence.position),
@@ -123,7 +124,7 @@ def serve(
     top_n = max(s.request.logprobs or 0 for s in sequences)
     bias_length = 1 + max(len(s.request.logit_bias) for s in sequences)  # 1 is for min_tokens.
     # An empty slot still takes part, because the model's rounding may depend on the batch's shape.
-    idle = Sequence(Request(None, "", [], {}, seed=0, temperature=0), [gpt2.END_OF_TEXT])
+    idle = Sequence(Request(prompt="idle", temperature=0), [gpt2.END_OF_TEXT])
     caches = jax.vmap(lambda: gpt2.empty_cache(weights, context), axis_size=size)()
     waiting, slots = collections.deque(sequences), [idle] * size
     while waiting or any(s is not idle for s in slots):
@@ -141,7 +142,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     sample_file = Path(__file__).with_name("requests.jsonl")
-    parser.add_argument("requests", nargs="?", type=Path, default=sample_file, help="a JSON file")
+    parser.add_argument("requests", nargs="?", type=Path, default=sample_file, help="JSON Lines")
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hub name or a folder")
     parser.add_argument("--slots", type=positive, default=4, help="requests that run at once")
     parser.add_argument("--context", type=positive, default=128, help="tokens that a slot holds")

@@ -30,7 +30,7 @@ def download(model):
     pytest.importorskip("safetensors")
     pytest.importorskip("tokenizers", minversion="1.0")
     hub = pytest.importorskip("huggingface_hub")
-    names = ("model.safetensors", "tokenizer.json")
+    names = ("model.safetensors", "tokenizer.json", "generation_config.json")
     paths = [hub.try_to_load_from_cache(model, name) for name in names]
     if not all(isinstance(path, str) for path in paths):
         try:
@@ -64,24 +64,29 @@ def import_example(monkeypatch):
     return importlib.import_module
 
 
-def run(example, *arguments):
+def output(example, *arguments):
     environment = {name: x for name, x in os.environ.items() if not name.startswith("JAX_")}
     # The models are cached by now, and this process may hold most of a GPU's memory.
     environment |= {"HF_HUB_OFFLINE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, EXAMPLES / f"{example}.py", *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-
-
-def output(example, *arguments):
-    result = run(example, *arguments)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-def assert_refused(result, message):
-    assert result.returncode != 0
-    assert "Traceback" not in result.stderr
-    assert message in result.stderr.splitlines()[-1]
+@pytest.fixture
+def refusal(import_example, monkeypatch, capsys):
+    """A failing example's last line. It runs in this process, which has already imported JAX."""
+
+    def run(example, *arguments):
+        monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:  # Any other error would print a traceback.
+            import_example(example).main()
+        assert stopped.value.code
+        is_argparses = isinstance(stopped.value.code, int)
+        return (capsys.readouterr().err if is_argparses else stopped.value.code).splitlines()[-1]
+
+    return run
 
 
 def test_greedy_generation_is_gpt2s_and_stops_at_end_of_text():
@@ -102,6 +107,61 @@ def test_both_samplers_draw_the_same_continuations_from_a_local_folder(folder):
     )
 
 
+@pytest.fixture
+def configured(folder, tmp_path):
+    """The local model, with this text as its generation_config.json."""
+
+    def make(text):
+        for file in folder.iterdir():
+            (tmp_path / file.name).symlink_to(file)
+        (tmp_path / "generation_config.json").write_text(text)
+        return tmp_path
+
+    return make
+
+
+def test_generation_follows_the_models_config_and_a_flag_overrides_it(configured):
+    config = {
+        "do_sample": True,
+        "top_k": 1.0,
+        "top_p": None,
+        "temperature": 1e6,
+        "no_repeat_ngram_size": 1,
+        "sequence_bias": [[[64], 3000], [[65], 2000], [[66], 1000], [[67], 500]],  # a, b, c and d.
+    }
+    arguments = ("b", "--model", configured(json.dumps(config)), "--tokens", 3, "--top-k", 2)
+    *texts, _ = output("generate", *arguments, "--continuations", 8).split("\n---\n")
+    # The two likeliest unused tokens are about as likely, and the prompt has used b.
+    assert {text[:3] for text in texts} == {"bac", "bad", "bca", "bcd"}
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        ({"eos_token_id": 1}, (0.8, 0, 0.95)),
+        ({"top_k": 5}, (0.8, 5, 0.95)),
+        ({"do_sample": True, "temperature": 0.6}, (0.6, 50, 1)),
+        ({"do_sample": False, "temperature": 0.6}, (0, 50, 1)),
+    ],
+    ids=str,
+)
+def test_a_config_that_says_whether_to_sample_replaces_every_default(
+    import_example, config, wanted
+):
+    generate = import_example("generate")
+    parser = generate.command_line(None, "", 1)
+    parser.set_defaults(**generate.flag_defaults(config))
+    args = parser.parse_args([])
+    assert (args.temperature, args.top_k, args.top_p) == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"num_beams": 4}', "num_beams is 4"), ("[]", "not a JSON object")]
+)
+def test_a_config_that_cannot_be_followed_is_refused(refusal, configured, text, message):
+    assert message in refusal("generate", "--model", configured(text))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -111,13 +171,13 @@ def test_both_samplers_draw_the_same_continuations_from_a_local_folder(folder):
         (["--model", "./no/such/folder"], "cannot load ./no/such/folder"),
     ],
 )
-def test_bad_input_gets_a_short_message(arguments, message):
-    assert_refused(run("generate", *arguments), message)
+def test_bad_input_gets_a_short_message(refusal, arguments, message):
+    assert message in refusal("generate", *arguments)
 
 
-def test_text_must_fit_the_context(folder):
-    result = run("generate", "Two words", "--model", folder, "--tokens", 1023)
-    assert_refused(result, "2 prompt tokens and 1023 more exceed the context, 1024")
+def test_text_must_fit_the_context(refusal, folder):
+    message = refusal("generate", "Two words", "--model", folder, "--tokens", 1023)
+    assert "2 prompt tokens and 1023 more exceed the context, 1024" in message
 
 
 def test_json_fits_the_schema_whatever_the_model_prefers(folder):
@@ -175,7 +235,7 @@ def test_serving_obeys_each_field_of_the_sample_requests():
 
 
 def test_a_request_gets_the_same_response_alone_and_in_any_batch(import_example, folder):
-    server, parse = import_example("serve"), import_example("request_file").parse
+    server = import_example("serve")
     weights, tokenizer = import_example("generate").load_model(str(folder))
     common = {"prompt": "Once upon a", "max_tokens": 6, "logprobs": 1, "logit_bias": {"11": 1}}
     own = [
@@ -185,7 +245,7 @@ def test_a_request_gets_the_same_response_alone_and_in_any_batch(import_example,
         {"seed": 3, "logit_bias": {"50256": 100}, "min_tokens": 2},
         {"seed": 4, "logit_bias": {"1400": 100}, "min_tokens": 2, "stop": "o N", "min_p": 0.1},
     ]
-    requests = [parse(common | fields, number) for number, fields in enumerate(own)]
+    requests = [server.Request(id=number, **common | fields) for number, fields in enumerate(own)]
 
     def responses(requests):
         sequences = [server.Sequence(r, tokenizer.encode(r.prompt).ids) for r in requests]
@@ -199,6 +259,17 @@ def test_a_request_gets_the_same_response_alone_and_in_any_batch(import_example,
     assert together[0]["text"] != together[1]["text"]
     assert (len(together[3]["logprobs"]), together[3]["finish_reason"]) == (2, "stop")
     assert together[4]["text"] == " No N"
+
+
+def test_min_tokens_gives_way_to_a_grammar_that_allows_only_the_end(import_example):
+    server, end = import_example("serve"), 50256
+    request = server.Request(prompt="a", min_tokens=3, repetition_penalty=100)
+    row = server.row_of(server.Sequence(request, [end]), context=4, bias_length=1)
+    penalties = jax_sample.Penalties(row["output"], row["prompt"], **row["penalties"])
+    logits = np.float32([[0] * end + [1e4]] * 2)
+    grammars = np.arange(end + 1) >= np.array([[end], [end - 1]])
+    edited = jax_sample.Logits(logits, bias=row["bias"], penalties=penalties)
+    assert jax_sample.sample(support.key(0), edited, bitmask=grammars).tolist() == [end, end - 1]
 
 
 FIRST = {"id": "a", "prompt": "Caf\xe9", "seed": 1, "max_tokens": 5, "logprobs": 2, "stop": ["."]}
@@ -219,63 +290,71 @@ def lines(*requests, end="\n", **options):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
+    "text",
     [
-        (lines(FIRST, SECOND, end="\r\n\r\n"), "utf-8-sig"),
-        (lines(FIRST, SECOND), "utf-16"),
-        (lines(FIRST, SECOND, indent=2, end=",\n"), "utf-8"),
-        (lines([FIRST, SECOND], indent=2), "utf-8"),
-        (lines(*({"custom_id": x["id"], "body": x | {"id": 0}} for x in (FIRST, SECOND))), "utf-8"),
-        (lines(FIRST | CHAT_STYLE | {"stop": "."}, SECOND | DEFAULTS), "utf-8"),
+        "\ufeff" + lines(FIRST, SECOND, end="\r\n\r\n"),
+        lines(*({"custom_id": x["id"], "body": x | {"id": 0}} for x in (FIRST, SECOND))),
+        lines(FIRST | CHAT_STYLE | {"stop": ".", "seed": "1"}, SECOND | DEFAULTS).strip(),
     ],
-    ids=["windows", "utf-16", "indented", "array", "batch api", "other spellings"],
+    ids=["windows", "batch api", "other spellings"],
 )
-def test_request_files_as_people_write_them(import_example, tmp_path, text, encoding):
-    reader = import_example("request_file")
-    (tmp_path / "requests").write_bytes(text.encode(encoding))
-    assert reader.read(tmp_path / "requests") == [
-        reader.Request("a", "Caf\xe9", ["."], {}, seed=1, logprobs=2, max_tokens=5),
-        reader.Request("b", "[1], {2}", [], {7: -100.0}, seed=2),
+def test_request_files_as_people_write_them(import_example, tmp_path, text):
+    (tmp_path / "requests").write_bytes(text.encode())
+    requests = import_example("request_file").read(tmp_path / "requests")
+    assert [request.model_dump(exclude_defaults=True) for request in requests] == [
+        FIRST,
+        SECOND | {"logit_bias": {7: -100.0}},
     ]
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"prompt": None}, "prompt is missing"),
-        ({"prompt": ["a", "b"]}, 'prompt is ["a", "b"]; it must be one string'),
-        ({"prompt": "\ud800"}, "it must be one string of valid Unicode"),
-        ({"messages": []}, 'give a "prompt" in place of "messages"'),
-        ({"temprature": 1}, 'did you mean "temperature"?'),
-        ({"temperature": "0.7"}, 'temperature is "0.7"; it must be a number from 0 to 2'),
-        ({"top_p": 95}, "top_p is 95; it must be a number from 0 to 1"),
-        ({"top_p": float("nan")}, "top_p is NaN"),
-        ({"max_tokens": float("inf")}, "max_tokens is Infinity; it must be a whole number of 1"),
-        ({"seed": 1.5}, "seed is 1.5; it must be a whole number"),
-        ({"min_tokens": 20}, "min_tokens is 20; it must be at most max_tokens, 16"),
-        ({"logit_bias": {"cat": 1}}, 'a key of logit_bias is "cat"'),
-        ({"logit_bias": {"50257": 1}}, "a token's number, from 0 to 50256"),
+        ({"prompt": None}, "prompt: Field required"),
+        ({"prompt": ["a", "b"]}, "prompt: .* valid string"),
+        ({"prompt": "\ud800"}, "Invalid JSON: .* at column"),
+        ({"messages": []}, "messages: .* not permitted"),
+        ({"temprature": 1}, "temprature: .* not permitted"),
+        ({"temperature": "warm"}, "temperature: .* valid number"),
+        ({"top_k": True}, "top_k must not be true or false"),
+        ({"top_p": 95}, "top_p: .* less than or equal to 1"),
+        ({"top_p": float("nan")}, "top_p: .* finite"),
+        ({"max_tokens": float("inf")}, "max_tokens: .* finite"),
+        ({"seed": 1.5}, "seed: .* valid integer"),
+        ({"stop": [".", ""]}, "stop.1: .* at least 1 character"),
+        ({"min_tokens": 20}, "min_tokens must be at most max_tokens, 16"),
+        ({"logit_bias": {"cat": 1}}, "logit_bias.cat.* valid integer"),
+        ({"logit_bias": {"50257": 1}}, "logit_bias.50257.* 50256"),
         ({"top_logprobs": 2}, 'top_logprobs needs "logprobs": true'),
-        ({"n": 2}, "n is 2; it must be 1"),
+        ({"n": 2}, "n: Input should be 1"),
     ],
 )
 def test_a_bad_request_is_named_with_its_line(import_example, tmp_path, fields, message):
     (tmp_path / "requests").write_text(f"{json.dumps(SECOND)}\n\n{json.dumps(SECOND | fields)}")
-    with pytest.raises(ValueError, match=f"line 3: .*{re.escape(message)}"):
+    with pytest.raises(ValueError, match=f"line 3: {message}"):
         import_example("request_file").read(tmp_path / "requests")
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("data", "message"),
     [
-        ("[]", "it holds no request"),
-        ("\n{'prompt': 'a'}", "double quotes: line 2"),
-        ('{"prompt": "a", "max_tokens": 128}', "line 1: 1 prompt tokens and max_tokens 128 exceed"),
+        (b"\n", "it holds no request"),
+        (b"\n{'prompt': 'a'}", "line 2: .* JSON Lines"),
+        (b'[{"prompt": "a"},', "line 1: .* JSON Lines"),
+        (b'{"prompt": "a"}\n{"prompt": "b", "max_tokens": 1', "line 2: .* JSON Lines"),
+        (lines([FIRST, SECOND]).encode(), "line 1: .* JSON Lines"),
+        (lines(FIRST, indent=2).encode(), "line 1: .* one whole object on each line"),
+        (lines(FIRST).encode("utf-16"), "line 1: .* UTF-8"),
+        (
+            b'{"prompt": "a", "max_tokens": 128}',
+            "line 1: 1 prompt tokens and max_tokens 128 exceed",
+        ),
     ],
+    ids=["empty", "Python", "cut array", "cut line", "array", "indented", "utf-16", "too long"],
 )
-def test_serve_refuses_a_bad_file(folder, tmp_path, text, message):
-    (tmp_path / "requests").write_text(text)
-    assert_refused(run("serve", tmp_path / "requests", "--model", folder), message)
+def test_serve_refuses_a_bad_file(refusal, folder, tmp_path, data, message):
+    (tmp_path / "requests").write_bytes(data)
+    assert re.search(message, refusal("serve", tmp_path / "requests", "--model", folder))
 
 
 def test_grpo_raises_the_reward_and_replays_the_rollouts_log_probabilities(folder):
@@ -296,9 +375,9 @@ def test_grpo_raises_the_reward_and_replays_the_rollouts_log_probabilities(folde
         (["--letter", "st"], "invalid choice: 'st'"),
     ],
 )
-def test_grpo_refuses_bad_input(arguments, message):
+def test_grpo_refuses_bad_input(refusal, arguments, message):
     pytest.importorskip("optax")
-    assert_refused(run("grpo", *arguments), message)
+    assert message in refusal("grpo", *arguments)
 
 
 @pytest.mark.parametrize(
