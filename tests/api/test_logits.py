@@ -203,7 +203,7 @@ def test_a_heads_logits_never_exist_whole(kind):
 
 
 def test_a_head_takes_four_matmuls_in_its_own_type():
-    step = jax.grad(functools.partial(head_loss, "raw"), (0, 1))
+    step = jax.value_and_grad(functools.partial(head_loss, "raw"), (0, 1))
     text = jax.jit(step).lower(HIDDEN.repeat(99, 0), HEAD, TOKENS[:, 0].repeat(99)).as_text()
     matmuls = [line.split(" : ")[-1] for line in text.splitlines() if "dot_general" in line]
     assert [types.split("->")[0].count("bf16") for types in matmuls] == [2] * 4

@@ -138,7 +138,7 @@ def test_padding_does_not_poison_a_masked_loss(implementation, kind):
     assert np.isfinite(gradient).all()
     assert gradient[0, tokens[0]] > 0
     assert not gradient[1:].any()
-    assert of_temperature[0]
+    assert bool(of_temperature[0]) == (kind != "raw")
     assert not of_temperature[1:].any()
     tangent = jax.jit(lambda x, t: jax.jvp(lambda x: scores(x, t), (x,), (x,))[1])(
         logits, temperature

@@ -107,7 +107,7 @@ def test_the_loss_gets_each_argument_for_its_rows():
 
 
 def test_stored_logits_with_garbage_in_the_skipped_rows():
-    hidden, tokens, _, where = batch_of(300)
+    hidden, *_, where = batch_of(300)
     logits = hidden @ TABLE.T
     got = jax.grad(lambda x: sum_loss(lambda x: jax.nn.logsumexp(x, -1), x, where=where))(logits)
     agree(got, np.where(where[:, None], jax.nn.softmax(logits), 0))

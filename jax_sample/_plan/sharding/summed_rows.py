@@ -88,4 +88,8 @@ def run(
         totals, results = on_devices(body, arrays)
         return totals.sum(), results
 
-    return jax.jit(on_mesh)(arrays)
+    # `vmap` over an explicit axis needs the mesh in force, even if the arrays name it.
+    with jax.sharding.use_abstract_mesh(
+        mesh if mesh.explicit_axes else jax.sharding.get_abstract_mesh()
+    ):
+        return jax.jit(on_mesh)(arrays)
