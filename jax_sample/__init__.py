@@ -11,6 +11,7 @@ if _jax.__version_info__ < (0, 10, 2):
 
 from ._api.arguments.fields import Penalties
 from ._api.divergences import js_divergence, kl_divergence
+from ._api.drafts import verify_draft, verify_draft_with_logprobs
 from ._api.export import export_checks
 from ._api.logits import Logits
 from ._api.logprobs import sample_with_logprobs
@@ -20,8 +21,8 @@ from ._api.penalties import apply_penalties
 from ._api.random_sample import random_sample, workspace_size
 from ._api.sample import filter_logits, sample
 from ._api.score import log_prob, score
-from ._api.speculation import verify_draft
 from ._api.top_tokens import top_tokens
+from ._api.trees import verify_tree
 
 __all__ = [
     "Logits",
@@ -40,5 +41,7 @@ __all__ = [
     "sum_loss",
     "top_tokens",
     "verify_draft",
+    "verify_draft_with_logprobs",
+    "verify_tree",
     "workspace_size",
 ]

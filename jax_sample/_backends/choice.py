@@ -18,7 +18,8 @@ class Backend(NamedTuple):
     platforms: tuple[str, ...] | None = None  # None is all of them.
     # What keeps it from running on one of its own platforms, and what to do about that, or "".
     obstacle: Callable[[Destination], str] = lambda _: ""
-    # Whether it takes a bias and penalties, and `verify_draft` as one call.
+    # Whether it takes a bias and penalties, and a draft's verification or a tree's walk as one
+    # call.
     takes_whole_steps: bool = False
 
     def is_for(self, destination: Destination) -> bool:

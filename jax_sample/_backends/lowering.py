@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from .._math import edits, means
+from .._math import edits, means, trees
 from .._spec.arrays import Arrays
 from .._spec.request import Request
 from .._spec.table import RESULTS
@@ -54,4 +54,6 @@ def _solve(
         return means.solve_with(solve, operands, request)
     if request.verifies:
         return verification.in_steps(solve, operands, request)
+    if request.walks:
+        return trees.solve_at_every_node(solve, *edits.applied(operands, request))
     return means.solve_with(solve, *edits.applied(operands, request))

@@ -121,6 +121,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | N
         return [False] * len(equation.invars), None
     names, request = equation.params["names"], equation.params["request"]
     read = {request.results[0], *itertools.compress(request.results, used)}
+    read |= {"path"}  # It changes what the other results mean.
     scores = bool(read & {"scored_logprobs", "scored_ranks"})
     needed = [scores or name != "scored_tokens" for name in names]
     stays = [name in read for name in request.results]

@@ -1,7 +1,10 @@
 """`verify_draft` in steps, for the back ends that do not have it as one call.
 
-xla_ffi/core/residual.h has the same rule.
+xla_ffi/core/residual.h and block_rule.h have the same rules.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 from .._math import accurate, edits, elementwise, threefry
 from .._spec.arrays import Arrays, only, parts_of_logits
 from .._spec.request import Request, Solve
-from .._spec.table import SETTINGS
+from .._spec.table import SETTINGS, TINY
 
 
 def in_steps(solve: Solve, operands: Arrays, request: Request) -> Arrays:
@@ -28,39 +31,53 @@ def in_steps(solve: Solve, operands: Arrays, request: Request) -> Arrays:
 
     rows = only(operands, "logits", "bitmask")
     of_positions = only(operands, *SETTINGS)
-    settings = {name: x[..., 0] for name, x in of_positions.items()}
     is_padding = draft >= (request.vocab_size or vocab)
     judging = request.on_rows(draft.shape, *elementwise.cut_results(request), "scored_logprobs")
     judged = {"scored_tokens": jnp.where(drafted & ~is_padding, draft, 0)[..., None]}
     target = solve(rows | of_positions | judged, judging.but(num_scored=1))
-    log_q = _extend(_draft_logprobs(solve, drafter, of_draft, draft[..., :-1]), 0)
+    columns = operands.get("draft_columns")
+    in_draft = draft if columns is None else elementwise.take(columns, draft)
+    log_q = _extend(_draft_logprobs(solve, drafter, of_draft, in_draft[..., :-1]), 0)
     invalid = jnp.isnan(target["row_max"]) | (drafted & jnp.isnan(log_q))
 
     accept_key, draw_key = (threefry.fold_in(operands["key"], half) for half in (0, 1))
-    position = elementwise.token_indices(draft)
-    u = threefry.uniform(
-        request.noise, accept_key, threefry.place(operands, request)[..., :1], position, length
-    )
-    has_weight = drafted & ~is_padding & (log_q > -jnp.inf)
-    ratio = accurate.exp(target["scored_logprobs"][..., 0] - jnp.where(has_weight, log_q, 0))
-    stop = jax.lax.argmin(has_weight & (u < ratio), draft.ndim - 1, jnp.int32)
+    position, row = elementwise.token_indices(draft), threefry.place(operands, request)[..., :1]
+    u = threefry.uniform(request.noise, accept_key, row, position, length)
+    has_weight = drafted & ~is_padding & ~invalid & (log_q > -jnp.inf)
+    ratio = jnp.where(has_weight, accurate.exp(target["scored_logprobs"][..., 0] - log_q), 0)
+
+    def p_and_residual(at: Callable[[jax.Array], jax.Array], share: Any) -> tuple[Any, Any]:
+        """p and max(share * p - q, 0), at the positions that `at` takes from an array."""
+        own, cut = jax.tree.map(at, (rows | of_positions, target))
+        p = _softmax(elementwise.z_after_cut(own, request, cut))
+        if drafter:
+            logits = elementwise.final_logits(jax.tree.map(at, drafter), of_draft)
+            q = _draft_distribution(logits, at(drafted), columns, vocab)
+        else:
+            q = (elementwise.token_indices(p) == at(draft)[..., None]).astype(jnp.float32)
+        # Equal distributions leave nothing, even where XLA rounds the two differently.
+        return p, jnp.where(share * p - q > 1e-6 * share * p, share * p - q, 0)
+
+    if request.by_block:
+        survival = _survival(ratio)
+        # The first and the last positions need no total, so the draft's rows are enough.
+        totals = p_and_residual(
+            lambda x: _first(x, length, draft.ndim - 1), survival[..., :-1, None]
+        )
+        rest = _extend(totals[1].sum(-1), 0)
+        bound = jnp.where(survival == 1, 1, rest / jnp.maximum(rest + (1 - survival), TINY))
+        bound = jnp.where(drafted & ~invalid, bound, survival)
+        is_accepted = (jnp.roll(u, 1, -1) < bound) & (survival > 0)
+        stop = jnp.where(is_accepted, position, 0).max(-1)
+    else:
+        survival = jnp.ones_like(ratio)
+        stop = jax.lax.argmin(u < ratio, draft.ndim - 1, jnp.int32)
 
     def at_stop(array: jax.Array) -> jax.Array:
         index = stop.reshape(stop.shape + (1,) * (array.ndim - stop.ndim))
         return jnp.take_along_axis(array, index, stop.ndim, mode="clip").squeeze(stop.ndim)
 
-    p = jax.nn.softmax(
-        elementwise.z_after_cut(
-            jax.tree.map(at_stop, rows) | settings, request, jax.tree.map(at_stop, target)
-        )
-    )
-    if drafter:
-        logits = elementwise.final_logits(jax.tree.map(at_stop, drafter), of_draft)
-        q = _draft_distribution(logits, at_stop(drafted), vocab)
-    else:
-        q = (elementwise.token_indices(p) == at_stop(draft)[..., None]).astype(jnp.float32)
-    # Equal distributions leave nothing, even where XLA rounds the two differently.
-    residual = jnp.where(p - q > 1e-6 * p, p - q, 0)
+    p, residual = p_and_residual(at_stop, at_stop(survival)[..., None])
     use_residual = at_stop(drafted) & (residual.max(-1) > 0)
     last_draw = {
         "logits": accurate.log(jnp.where(use_residual[..., None], residual, p)),
@@ -93,11 +110,35 @@ def _draft_logprobs(
     return jnp.where(exists | jnp.isnan(logprobs), logprobs, -jnp.inf)
 
 
-def _draft_distribution(logits: jax.Array, drafted: jax.Array, vocab: int) -> jax.Array:
+def _draft_distribution(
+    logits: jax.Array, drafted: jax.Array, columns: jax.Array | None, vocab: int
+) -> jax.Array:
     """The softmax, over the target's vocabulary. A row that drafted nothing may hold anything."""
     logits = jnp.where(drafted[..., None], logits, 0)
-    q = jax.nn.softmax(elementwise.scaled(logits, logits.max(-1, keepdims=True), jnp.float32(1)))
-    return _extend(q, 0, vocab - q.shape[-1])
+    q = _softmax(elementwise.scaled(logits, logits.max(-1, keepdims=True), jnp.float32(1)))
+    if columns is None:
+        return _extend(q, 0, vocab - q.shape[-1])
+    columns = jnp.expand_dims(columns, range(columns.ndim - 1, q.ndim - 1))
+    return jnp.where(columns >= 0, elementwise.take(q, columns), 0)
+
+
+def _softmax(z: jax.Array) -> jax.Array:
+    weights = accurate.exp(z)
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _survival(ratios: jax.Array) -> jax.Array:
+    """For each position, the probability that block verification lets the tokens before it stay."""
+
+    def step(survival: jax.Array, ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.where(survival > 0, jnp.minimum(survival * ratio, 1), 0), survival
+
+    by_position = jnp.moveaxis(ratios, -1, 0)
+    return jnp.moveaxis(jax.lax.scan(step, jnp.ones_like(by_position[0]), by_position)[1], 0, -1)
+
+
+def _first(array: jax.Array, count: Any, axis: int) -> jax.Array:
+    return array if array.shape[axis] == 1 else jax.lax.slice_in_dim(array, 0, count, axis=axis)
 
 
 def _extend(array: jax.Array, value: int, count: int = 1) -> jax.Array:

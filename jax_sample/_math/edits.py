@@ -96,13 +96,13 @@ def _biased(logits: jax.Array, positions: jax.Array, values: jax.Array) -> jax.A
     totals = _running_totals(jax.lax.stop_gradient(values), first)
     # Integers have no derivative, so the totals take theirs from a sum of zeros.
     zeros = finite_or_zero(values) - jax.lax.stop_gradient(finite_or_zero(values))
-    totals += elementwise.take(_scattered(jnp.zeros_like(zeros), first, zeros, "add"), first)
+    totals += elementwise.take(scattered(jnp.zeros_like(zeros), first, zeros, "add"), first)
 
     own = elementwise.take(logits, positions)
     is_banned = (totals == -jnp.inf) | (own == -jnp.inf)
     biased = jnp.where(is_banned, -jnp.inf, own + totals)
     is_last = positions != jnp.concatenate([positions[..., 1:], ~positions[..., -1:]], -1)
-    return _scattered(logits, jnp.where(is_last, positions, -1), biased, "set")
+    return scattered(logits, jnp.where(is_last, positions, -1), biased, "set")
 
 
 def _running_totals(values: jax.Array, first: jax.Array) -> jax.Array:
@@ -131,10 +131,13 @@ def _running_totals(values: jax.Array, first: jax.Array) -> jax.Array:
 
 def _penalised_in_lists(logits: jax.Array, columns: Columns, operands: Arrays) -> jax.Array:
     rows = logits.shape[:-1]
-    lists = [operands[name] for name in ("output_tokens", "prompt_tokens") if name in operands]
-    lists = [jnp.broadcast_to(columns.positions(x), (*rows, x.shape[-1])) for x in lists]
-    counts = _scattered(jnp.zeros_like(logits, jnp.int32), lists[0], jnp.ones_like(lists[0]), "add")
-    seen = jnp.concatenate(lists, -1)
+    lists = {
+        name: jnp.broadcast_to(columns.positions(x), (*rows, x.shape[-1]))
+        for name, x in only(operands, "output_tokens", "earlier_tokens", "prompt_tokens").items()
+    }
+    output = jnp.concatenate([*without(lists, "prompt_tokens").values()], -1)
+    counts = scattered(jnp.zeros_like(logits, jnp.int32), output, jnp.ones_like(output), "add")
+    seen = jnp.concatenate([*lists.values()], -1)
 
     penalties = {name: operands[name][..., None] for name in PENALTIES}
     valid = are_valid(penalties)
@@ -143,10 +146,10 @@ def _penalised_in_lists(logits: jax.Array, columns: Columns, operands: Arrays) -
     counts = elementwise.take(counts, seen).astype(jnp.float32)
     # Every entry of a token gets the same value, so it does not matter which is written last.
     values = penalised(elementwise.take(logits, seen), counts, jnp.array(True), **penalties)
-    return _scattered(jnp.where(valid, logits, jnp.nan), jnp.where(valid, seen, -1), values, "set")
+    return scattered(jnp.where(valid, logits, jnp.nan), jnp.where(valid, seen, -1), values, "set")
 
 
-def _scattered(
+def scattered(
     rows: jax.Array, positions: jax.Array, values: jax.Array, how: Literal["set", "add"]
 ) -> jax.Array:
     """Updates each row at its own positions. Position -1 is none."""

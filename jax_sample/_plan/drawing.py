@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from .._backends import primitive
-from .._math import accurate, bitmasks, cdf, derivatives, edits, elementwise, heads, threefry
+from .._math import accurate, bitmasks, cdf, derivatives, edits, elementwise, heads, threefry, trees
 from .._math.uint64 import Uint64
 from .._spec.arrays import Arrays, has_only, only, without
 from .._spec.request import Request
-from .._spec.table import NOISE, SETTINGS, TOP_RESULTS, settings_with
+from .._spec.table import NOISE, SETTINGS, TOP_RESULTS, TREE, settings_with
 from . import scoring
 from .batches import Repeats
 from .sharding import shards, split_draw
@@ -21,20 +21,23 @@ def solve(operands: Arrays, request: Request) -> Arrays:
         return _solve(jax.lax.stop_gradient(operands), request)
     return derivatives.with_twin(
         lambda operands: _solve(operands, request),
-        lambda operands, constants: _scores_of(
+        lambda operands, constants: scores_of(
             constants["token"], operands, request, "top_logprobs"
         ),
         operands,
     )
 
 
-def _scores_of(tokens: jax.Array, operands: Arrays, request: Request, *lists: str) -> Arrays:
+def scores_of(tokens: jax.Array, operands: Arrays, request: Request, *lists: str) -> Arrays:
+    """The `logprob` of a token at each place of the batch, and these lists of first tokens."""
     of_scores = request.but(results=("scored_logprobs", *(lists if request.top_n else ())))
-    scores = scoring.of_repeated_rows(without(operands, *NOISE), of_scores, tokens)
+    scores = scoring.of_repeated_rows(without(operands, *NOISE, *TREE), of_scores, tokens)
     return {"logprob": scores.pop("scored_logprobs")} | scores
 
 
 def _solve(operands: Arrays, request: Request) -> Arrays:
+    if request.walks and request.vocab_axis is not None:
+        return trees.solve_at_every_node(_solve, operands, request)
     if request.vocab_axis is not None and not split_draw.takes(operands, request):
         return shards.with_whole_rows(_solve, operands, request)
 
@@ -57,8 +60,9 @@ def _solve(operands: Arrays, request: Request) -> Arrays:
     sees_other_logits = request.kind == "raw" and ("allowed" in operands or edits.are_in(operands))
     if "logprob" not in request.results or not (searches or sees_other_logits):
         return draw(edited, of_edited)
-    drawn = draw(edited, of_edited.but(results=("token", "num_kept"), top_n=0))
-    return drawn | _scores_of(drawn["token"], operands, request, *TOP_RESULTS)
+    unscored = tuple(name for name in request.results if name not in ("logprob", *TOP_RESULTS))
+    drawn = draw(edited, of_edited.but(results=unscored, top_n=0))
+    return drawn | scores_of(drawn["token"], operands, request, *TOP_RESULTS)
 
 
 def filtered(operands: Arrays, request: Request) -> jax.Array:
@@ -138,7 +142,8 @@ def _search_running_sums(operands: Arrays, request: Request) -> Arrays:
 
     u = threefry.fraction(request.noise, operands["key"], threefry.place(operands, request))
     tokens = cdf.search_many(weights, Uint64(*(repeats.to_last_axis(x[..., 0]) for x in u)))
-    return {
+    found = {
         "token": jnp.where(jnp.isnan(cut["row_max"]), -1, repeats.from_last_axis(tokens)),
         "num_kept": jnp.broadcast_to(cut["num_kept"], request.batch),
     }
+    return only(found, *request.results)

@@ -55,8 +55,9 @@ class Request(NamedTuple):
     kind: Kind = "filtered"
     top_n: int = 0
     num_scored: Any = 0
-    # `verify_draft`'s K + 1, and the `soft_cap` and `vocab_size` of its draft.
+    # `verify_draft`'s K + 1 or a tree's N, the method, and the `soft_cap` and `vocab_size` of its draft.
     num_positions: Any = 0
+    by_block: bool = False
     draft_soft_cap: float | None = None
     draft_vocab_size: int | None = None
     # What Python knows of the settings: that every row is greedy, or has top-k on and this small.
@@ -71,6 +72,10 @@ class Request(NamedTuple):
     @property
     def verifies(self) -> bool:
         return "num_accepted" in self.results
+
+    @property
+    def walks(self) -> bool:
+        return "path" in self.results
 
     def but(self, **changes: Any) -> "Request":
         return self._replace(**changes)

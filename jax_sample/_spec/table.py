@@ -72,6 +72,8 @@ EDITS = PENALTIES | {
     "bias_tokens": Input(jnp.int32, width=None, by_position=True),
     "bias_values": Input(jnp.float32, width=None, by_position=True),
     "output_tokens": Input(jnp.int32, width=None),
+    # More output tokens: the drafted ones before a position. The long list is then held only once.
+    "earlier_tokens": Input(jnp.int32, width=None, by_position=True),
     "prompt_tokens": Input(jnp.int32, width=None),
 }
 # All that makes a row. In `verify_draft` the draft has these too, with "draft_" before each name.
@@ -113,12 +115,19 @@ SETTINGS = {
         jnp.float32, default=1, range=UNIT_INTERVAL, filter=Filter(is_greedy=lambda u: u == 0)
     ),
 }
+# Speculation has these once for a sequence, and the rest of a row for each position.
+PER_SEQUENCE = ("output_tokens", "prompt_tokens", *PENALTIES, *SETTINGS)
+# The batch's last axis is then a tree's nodes, and these list all of them.
+TREE = {"parents": Input(jnp.int32, width=None), "node_tokens": Input(jnp.int32, width=None)}
 OPERANDS = {
     **ROW,
     **NOISE,
     **SETTINGS,
     "scored_tokens": Input(jnp.int32, width=None),
     "draft_tokens": Input(jnp.int32, width=None),
+    # For each token of the target, its column in the draft's logits, or -1.
+    "draft_columns": Input(jnp.int32, width=None),
+    **TREE,
 }
 
 # With a head, `logits` holds hidden states. Plain JAX applies it, and `allowed`, before the
@@ -136,6 +145,7 @@ INPUTS = {
     **{prefix + name: part for prefix in PREFIXES for name, part in LOGITS_PARTS.items()},
     "tokens": Input(jnp.int32),
     "where": Input(jnp.bool_),
+    "draft_vocab": Input(jnp.int32, width=None),
 }
 LOGITS = tuple(f"{prefix}logits" for prefix in PREFIXES)
 
@@ -161,6 +171,8 @@ RESULTS = {
     # Plain JAX adds these two to what a back end gives: the mean and the number of the finite ones.
     "mean_logprob": Result(jnp.float32, math.nan),
     "num_finite": Result(jnp.int32, 0),
+    # The nodes that a walk down a tree reaches, and then -1. At the others, results are garbage.
+    "path": Result(jnp.int32, -1),
     # `verify_draft`'s. Its batch is the sequences, and its rows and settings have one more axis.
     "num_accepted": Result(jnp.int32, -1),
     "verified_tokens": Result(jnp.int32, -1, width="num_positions"),

@@ -164,4 +164,5 @@ def test_only_the_contract_is_exported():
     public = {name for name in dir(jax_sample) if not name.startswith("_")} - {"adapters"}
     others = {"filter_logits", "Logits", "Penalties", "export_checks"}
     others |= {"sum_loss", "kl_divergence", "js_divergence"}  # Their own files have bad input.
+    others |= {"verify_draft_with_logprobs", "verify_tree"}
     assert public == set(jax_sample.__all__) == {*GOOD, *others}

@@ -1,5 +1,8 @@
 """Inputs on which public samplers have gone wrong."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ import support
 from support import assert_distributed, assert_same, key, keys, normal, oracle
 
 from jax_sample import filter_logits, random_sample, sample, sample_with_logprobs
+from jax_sample._spec.tuning import Tuning
 
 INF, NAN = np.inf, np.nan
 Q = np.log(np.float32([0.45, 0.25, 0.2, 0.1]))
@@ -52,7 +56,8 @@ CASES = {
 def test_distribution(implementation, case):
     logits, settings, probabilities = CASES[case]
     logits = np.float32(logits) if isinstance(logits, list) else logits
-    tokens = sample(key(0), logits, shape=(2000,), **settings, implementation=implementation)
+    rows = np.broadcast_to(logits, (2000, len(logits)))  # Under `shape`, plain JAX would draw.
+    tokens = sample(key(0), rows, **settings, implementation=implementation)
     assert_distributed(tokens, probabilities)
 
 
@@ -230,11 +235,11 @@ def test_noise_counters_past_32_bits():
     """Two independent codes must agree, since `categorical` would need 17 GB of noise here."""
     logits = np.full(2**20 + 3, -INF, np.float32)
     logits[::9973] = 0
-    draws = {"top_k": 128, "shape": (4200,), "mode": "high"}
-    assert_same(
-        sample(key(0), logits, **draws, implementation="fused"),
-        sample(key(0), logits, **draws, implementation="xla"),
-    )
+    draw = functools.partial(sample, key(0), logits, top_k=128, shape=(4200,), mode="high")
+    # By default the handler would only select the cut, and plain JAX would make all the noise.
+    in_handler = functools.partial(draw, implementation=Tuning("fused", many_gumbel_draws=10**9))
+    assert re.search('operands = "[^"]*key', jax.jit(in_handler).lower().as_text())
+    assert_same(in_handler(), draw(implementation="xla"))
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ import pytest
 import support
 from support import assert_distributed, assert_same, key, keys, normal, oracle
 
-from jax_sample import verify_draft
+import jax_sample
+from jax_sample import Logits, Penalties, verify_draft, verify_draft_with_logprobs
 
 FILTERS = {"temperature": 1.3, "top_k": 6, "top_p": 0.9}
 
@@ -156,3 +157,110 @@ def test_a_draft_with_a_smaller_vocabulary(implementation):
     assert_same(got, verify(padded))
     assert set(got.num_accepted) == {0, 1, 2}
     assert not got.num_accepted[draft[:, 0] >= 9].any()
+
+
+def block_reference(words, p, draft, q):
+    """Algorithm 2 of Sun et al., with the uniform numbers and the last draw of the default."""
+    accept_key, draw_key = jax.random.split(support.threefry_key(words))
+    u = np.array(jax.random.uniform(accept_key, draft.shape, np.float32))
+    stops, weights = np.zeros(len(draft), int), np.zeros((len(draft), p.shape[-1]))
+    for row, tokens in enumerate(draft):
+        tokens, survival = tokens[np.cumprod(tokens >= 0) > 0], 1
+        for at in range(len(tokens) + 1):
+            rest = (
+                p[row, at]
+                if at == len(tokens)
+                else np.maximum(survival * p[row, at] - q[row, at], 0)
+            )
+            bound = survival if at == len(tokens) else rest.sum() / (rest.sum() + 1 - survival)
+            if at == 0 or u[row, at - 1] < bound:
+                stops[row], weights[row] = at, rest
+            if at < len(tokens):
+                survival = min(survival * p[row, at, tokens[at]] / q[row, at, tokens[at]], 1)
+    with np.errstate(divide="ignore"):
+        return stops, support.categorical(np.array(jax.random.key_data(draw_key)), np.log(weights))
+
+
+@pytest.mark.parametrize(
+    ("vocab", "length", "filters", "is_reduced"),
+    [
+        (50, 1, {}, False),
+        (50, 35, FILTERS, True),
+        (5000, 4, {}, False),
+        (5003, 4, {"top_k": 900}, True),
+    ],
+)
+def test_block_verification_token_for_token(route, vocab, length, filters, is_reduced):
+    rng, target = np.random.default_rng(0), normal(60, length + 1, vocab, scale=2)
+    near = target[:, :-1] + normal(60, length, vocab, seed=1, scale=0.7)
+    draft_vocab = rng.permutation(vocab)[: vocab * 4 // 5] if is_reduced else np.arange(vocab)
+    q = np.zeros_like(near, np.float64)
+    q[..., draft_vocab] = probabilities(near[..., draft_vocab])
+    draft = draw_from(q, rng)
+    draft[:9, length // 2] = -1
+    stops, drawn = block_reference(key(0), probabilities(target, **filters), draft, q)
+    assert len(set(stops)) > min(length, 3)
+
+    options = filters | {
+        "draft_vocab": draft_vocab if is_reduced else None,
+        "implementation": route,
+    }
+    got = verify_draft(key(0), target, draft, near[..., draft_vocab], method="block", **options)
+    assert_same(got.num_accepted, stops)
+    assert_same(np.array(got.tokens)[np.arange(60), stops], drawn)
+
+
+def test_block_verification_never_looks_past_an_impossible_token(implementation):
+    target, draft_logits = normal(2, 3, 9), normal(2, 2, 9, seed=1)
+    target[0, 0, 4], target[1, 0, 4] = -np.inf, 99
+    target[:, 1] = np.nan
+    options = {"method": "block", "implementation": implementation}
+    got = verify_draft(key(0), target, np.full((2, 2), 4), draft_logits, **options)
+    assert_same(got.num_accepted, [0, -1])
+
+
+@pytest.mark.parametrize("kind", support.KINDS)
+def test_log_probabilities_count_the_drafted_tokens(implementation, kind):
+    target, history = normal(40, 3, 12, scale=1), np.int32([[1, 1, 2]])
+    draft = target[:, :2].argmax(-1)
+    target[0, 0] = np.nan
+    amounts = {"repetition": 1.5, "presence": 0.5, "frequency": 0.3}
+    options = FILTERS | {"implementation": implementation}
+
+    def verify(target, function=verify_draft_with_logprobs, **report):
+        logits = Logits(target, penalties=Penalties(history, **amounts))
+        return function(key(0), logits, draft, **report, **options)
+
+    def score(target, tokens):
+        earlier = np.where(np.tri(3, 2, -1, bool), draft[:, None], -1)
+        output = np.concatenate([np.broadcast_to(history, (40, 3, 3)), earlier], -1)
+        logits = Logits(target, penalties=Penalties(output, **amounts))
+        return jax_sample.score(logits, tokens, kind=kind, top_n=2, where=tokens >= 0, **options)
+
+    got = jax.device_get(verify(target, kind=kind, top_n=2))
+    assert_same((got.tokens, got.num_accepted), tuple(verify(target, verify_draft)))
+    assert set(got.num_accepted) == {-1, 0, 1, 2}
+    wanted = score(target, got.tokens)
+    assert_same(got.top_tokens, wanted.top_tokens)
+    for name in ("logprob", "top_logprobs"):
+        support.assert_close(getattr(got, name)[1:], getattr(wanted, name)[1:])
+        assert np.isnan(getattr(got, name)[0]).all()
+    if kind == "tempered":
+        gradient = jax.grad(lambda x: verify(x, kind=kind).logprob[1:].sum())(target)
+        support.assert_close(
+            gradient, jax.grad(lambda x: score(x, got.tokens).logprob.sum())(target)
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "tree"}, "method is 'tree'"),
+        ({"draft_vocab": [0, 1]}, "a token for each of the 3 columns"),
+        ({"draft_vocab": [0, 1, 1]}, "distinct tokens from 0 to 8. EAGLE-3's d2t"),
+        ({"draft_vocab": [0, 1, 9]}, "distinct tokens"),
+    ],
+)
+def test_a_bad_method_or_draft_vocab_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        verify_draft(key(0), normal(2, 9), [1], normal(1, 3), **options)

@@ -206,3 +206,22 @@ def test_a_servers_step_needs_little_scratch():
         return sample_with_logprobs(words, logits, kind="raw", top_n=5, top_p=0.9)
 
     assert support.scratch_bytes(step, key(0), values, history) < 2 * values.size / 3
+
+
+def test_long_histories_take_little_scratch():
+    vocab, shaped = 151_936, jax.ShapeDtypeStruct
+
+    def penalised(logits, *lists):
+        return Logits(logits, penalties=Penalties(*lists, repetition=1.1))
+
+    def draw(words, *given):
+        return jax_sample.sample(words, penalised(*given), implementation="fused")
+
+    def verify(words, draft, *given):
+        return jax_sample.verify_draft(words, penalised(*given), draft, implementation="fused")
+
+    lists = [shaped((4, 100_000), jnp.int32)] * 2
+    scratch = support.scratch_bytes(draw, key(0), shaped((4, vocab), jnp.bfloat16), *lists)
+    assert scratch <= 9 * 4 * vocab
+    given = shaped((4, 8), jnp.int32), shaped((4, 9, vocab), jnp.bfloat16), shaped((4, 30_000), "i")
+    assert support.scratch_bytes(verify, key(0), *given) <= 2 * 4 * 9 * vocab

@@ -8,8 +8,9 @@ from support import assert_same, normal
 
 from jax_sample import workspace_size
 from jax_sample._backends.ffi import modules
+from jax_sample._spec.arrays import without
+from jax_sample._spec.table import MEAN_RESULTS, RESULTS
 from jax_sample._spec.table import OPERANDS as OPERAND_TABLE
-from jax_sample._spec.table import RESULTS
 
 LOGITS = normal(3, 100)
 OPERANDS = {"logits": LOGITS, "key": np.zeros((1, 2), np.uint32), "top_k": np.int32([[1]])}
@@ -102,6 +103,7 @@ def test_wrong_edits_are_an_error(operands, results, message):
         ({"draft_tokens": np.int32([[1]])}, "one longer"),
         ({"logits": LOGITS[None, :2]}, "logits has shape"),
         ({"draft_logits": LOGITS[None]}, "logits has shape"),
+        ({"draft_columns": np.zeros((1, 2), np.int32)}, "draft_columns must be as wide"),
         ({}, "workspace"),
     ],
 )
@@ -113,6 +115,16 @@ def test_a_wrong_verification_is_an_error(changes, message):
         jax.device_get(jax.jit(lambda *arrays: target(*arrays, **names))(*operands.values()))
 
 
+@pytest.mark.parametrize("width", [0, 2, 4])
+def test_a_tree_must_be_as_wide_as_the_last_axis(width):
+    lists = np.zeros((1, width), np.int32)
+    target = jax.ffi.ffi_call(modules.TARGETS["fused"], [shaped(3), shaped(3)])
+    names = {"operands": "logits key parents node_tokens", "results": "token path"}
+    walk = jax.jit(lambda *arrays: target(*arrays, **names))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a tree needs"):
+        jax.device_get(walk(LOGITS, np.uint32([[1, 2]]), lists, lists))
+
+
 def test_python_and_the_handlers_have_one_table_of_buffers():
     def type_name(dtype):
         return "logits" if dtype is None else np.dtype(dtype).name
@@ -121,7 +133,8 @@ def test_python_and_the_handlers_have_one_table_of_buffers():
         (name, "operand", type_name(operand.dtype), operand.width, operand.default)
         for name, operand in OPERAND_TABLE.items()
     }
-    for name, result in RESULTS.items():
+    ours.add(("given_token", "operand", "int32", 1, None))  # Only stored programs have it.
+    for name, result in without(RESULTS, *MEAN_RESULTS).items():
         width = None if isinstance(result.width, str) else result.width
         ours.add((name, "result", type_name(result.dtype), width, None))
     assert ours == {tuple(buffer) for buffer in modules.cpu.buffers() if buffer[2] != "uint8"}

@@ -162,7 +162,7 @@ def test_reinforcement_learning_for_three_platforms():
 
 def test_a_stored_program_with_tiles_still_runs():
     exported = load(STORED_TILES)
-    assert f"?x{modules.cpu.tile_workspace_size(1, LONG_ROW)}xui8" in exported.mlir_module()
+    assert "?x96xui8" in exported.mlir_module()
     for rows in (1, 300):
         given = np.uint32([1, 2]), normal(rows, LONG_ROW)
         assert_same(exported.call(*given), tiled_draws(*given, "xla"))

@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,14 +87,34 @@ jaxlib._jax.register_custom_call_target = refuse_ours
 """
 
 
+MOVED_FUNCTION = """
+import jaxlib._jax
+del jaxlib._jax.register_custom_call_target
+"""
+
+
 @pytest.mark.parametrize(
     ("setup", "reason"),
-    [(UNBUILT, "CPU module was not built"), (REFUSING_JAXLIB, "API version is incompatible")],
-    ids=["unbuilt", "refused"],
+    [
+        (UNBUILT, "CPU module was not built"),
+        (REFUSING_JAXLIB, "refuses it .*API version is incompatible"),
+        ("import jax" + MOVED_FUNCTION, "has moved a function .*register_custom_call_target"),
+    ],
+    ids=["unbuilt", "refused", "moved"],
 )
 def test_with_no_usable_module_it_runs_xla_and_warns_once(tmp_path, setup, reason):
     output = finish(start("-c", setup + DRAW_TWICE, folder=tmp_path, JAX_PLATFORMS="cpu"))
     assert re.search(f"token 2\ntoken 3\n1 warning: .*{reason}.*pip install", output)
+
+
+def test_a_checkout_refuses_a_module_from_other_sources(tmp_path):
+    for folder in ("jax_sample", "xla_ffi"):
+        shutil.copytree(Path(__file__).parents[2] / folder, tmp_path / folder)
+    assert "fused: ok" in finish(start("-m", "jax_sample", folder=tmp_path, JAX_PLATFORMS="cpu"))
+    with (tmp_path / "xla_ffi" / "core" / "rule.h").open("a") as source:
+        source.write("// A change.")
+    output = finish(start("-c", DRAW_TWICE, folder=tmp_path, JAX_PLATFORMS="cpu"))
+    assert re.search("token 3\n1 warning: .*built from other sources.*pip install", output)
 
 
 ONE_OF_TWO = """

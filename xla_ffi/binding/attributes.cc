@@ -42,6 +42,15 @@ Status check_widths(const Problem& p) {
   return {};
 }
 
+Status check_tree(const Problem& p) {
+  if (!p.parents && !p.node_tokens && !p.path) return {};
+  const int32_t nodes = p.parents.width;
+  const bool is_last_axis = nodes == 1 || !p.batch.rows || int64_t(p.batch.sizes[0]) == nodes;
+  if (nodes > 0 && is_last_axis && p.node_tokens.width == nodes && p.path && p.key) return {};
+  return invalid_argument(
+      "a tree needs a key, a path, and parents and node_tokens as wide as the batch's last axis");
+}
+
 Status set_noise(const Attributes& a, Problem& p) {
   if (a.uniform_bits != 23 && a.uniform_bits != 24) {
     return invalid_argument("uniform_bits is ", a.uniform_bits, ", not 23 or 24");
@@ -104,6 +113,7 @@ Status set_options(const Attributes& attributes, Problem& problem) {
   problem.all_greedy = attributes.all_greedy;
   JAX_SAMPLE_TRY(set_logits(attributes, problem));
   JAX_SAMPLE_TRY(check_widths(problem));
+  JAX_SAMPLE_TRY(check_tree(problem));
   JAX_SAMPLE_TRY(set_noise(attributes, problem));
   JAX_SAMPLE_TRY(set_kind(attributes.kind, problem));
   return set_task(problem);
@@ -117,7 +127,11 @@ Status set_options(const Attributes& attributes, Verification& v) {
   }
   JAX_SAMPLE_TRY(set_options(attributes, v.target));
   v.sequences.noise = target.noise;
-  if (!v.draft.logits) return {};
+  if (v.draft_columns && v.draft_columns.width != target.logits.width)
+    return invalid_argument("draft_columns must be as wide as the target's logits");
+  v.by_block = attributes.by_block;
+  if (!v.draft.logits)
+    return v.by_block ? invalid_argument("by_block needs draft_logits") : Status{};
   Attributes of_draft;
   of_draft.soft_cap = attributes.draft_soft_cap, of_draft.vocab_size = attributes.draft_vocab_size;
   return set_options(of_draft, v.draft);

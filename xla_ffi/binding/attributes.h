@@ -13,8 +13,6 @@ struct Attributes {
   int64_t noise_axes = 0;              // a bit for each batch axis, counted from the first
   bool high_noise = false, temperature_last = false, all_greedy = false;
   std::string_view kind = "filtered";
-
-  // The v1 targets of the first release ignore these, so a call that has one must name a v2 target.
   int64_t uniform_bits = 23;
   bool cdf = false;
   float soft_cap = 0;      // 0 is none
@@ -22,10 +20,11 @@ struct Attributes {
 
   float draft_soft_cap = 0;  // the same two, for a verification's draft
   int64_t draft_vocab_size = 0;
+  bool by_block = false;
 
   // These are for tests. They change the route, and never the result.
   std::string_view instruction_set;
-  int64_t block_threads = 0, cluster_blocks = 0, block_tiles = 0, row_lanes = 0;
+  int64_t block_threads = 0, cluster_blocks = 0, block_tiles = 0;
 };
 
 // Calls read(member) for the member called `name`. An unknown attribute is an error, because it may
@@ -49,11 +48,11 @@ Status read_attribute(Attributes& a, std::string_view name, Read read) {
   if (name == "vocab_size") return take(a.vocab_size);
   if (name == "draft_soft_cap") return take(a.draft_soft_cap);
   if (name == "draft_vocab_size") return take(a.draft_vocab_size);
+  if (name == "by_block") return take(a.by_block);
   if (name == "instruction_set") return take(a.instruction_set);
   if (name == "block_threads") return take(a.block_threads);
   if (name == "cluster_blocks") return take(a.cluster_blocks);
   if (name == "block_tiles") return take(a.block_tiles);
-  if (name == "row_lanes") return take(a.row_lanes);
   return invalid_argument("attribute ", name, " is unknown; the program may need a later release");
 }
 

@@ -51,5 +51,6 @@ NB_MODULE(_cpu, module) {
     return names;
   });
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("source_digest") = JAX_SAMPLE_SOURCE_DIGEST;
   define_descriptions(module);
 }

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "binding/decode.h"
+#include "binding/seen_calls.h"
 #include "cuda/fused.h"
 #include "cuda/sort/plan.h"
 #include "cuda/support.h"
@@ -13,8 +14,7 @@ namespace {
 
 Status fused(const Call& call, const cuda::Launcher& launcher) {
   const Attributes& a = call.attributes;
-  const cuda::LaunchOverrides overrides = {a.block_threads, a.cluster_blocks, a.block_tiles,
-                                           a.row_lanes};
+  const cuda::LaunchOverrides overrides = {a.block_threads, a.cluster_blocks, a.block_tiles};
   if (call.verification) {
     return cuda::run_verification(*call.verification, call.verification_workspaces, overrides,
                                   launcher);
@@ -29,9 +29,6 @@ Status cub(const Call& call, const cuda::Launcher& launcher) {
       .run(problem, call.workspaces.main, launcher);
 }
 
-// CUDA loads a kernel when it is first used, and may then wait for the whole device. That could
-// deadlock with another device's collective, so the initialize stage, which XLA runs on all devices
-// before any executes, goes through the call and loads its kernels without launching them.
 template <auto kRun, ffi::ExecutionStage kStage>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   static const auto* const bound =
@@ -50,12 +47,29 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   return bound->Call(frame);
 }
 
+// CUDA loads a kernel when it is first used, and may then wait for the whole device. That could
+// deadlock with another device's collective, so the initialize stage, which XLA runs on all devices
+// before any executes, goes through the call and loads its kernels without launching them. XLA runs
+// it before every run of a program, and it has nothing to do after the first.
+template <auto kRun>
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
+  static SeenCalls loaded;
+  const auto load = handler<kRun, ffi::ExecutionStage::kInitialize>;
+  int device;
+  // A frame with no context only asks for the handler's traits.
+  if (!frame->ctx || cudaGetDevice(&device) != cudaSuccess) return load(frame);
+  const uint64_t call = SeenCalls::signature(*frame, device);
+  if (loaded.has(call)) return nullptr;
+  XLA_FFI_Error* const error = load(frame);
+  if (!error) loaded.add(call);
+  return error;
+}
+
 template <auto kRun>
 nanobind::dict stages() {
-  using Stage = ffi::ExecutionStage;
   nanobind::dict stages;
-  stages["initialize"] = nanobind::capsule((void*)&handler<kRun, Stage::kInitialize>);
-  stages["execute"] = nanobind::capsule((void*)&handler<kRun, Stage::kExecute>);
+  stages["initialize"] = nanobind::capsule((void*)&initialize<kRun>);
+  stages["execute"] = nanobind::capsule((void*)&handler<kRun, ffi::ExecutionStage::kExecute>);
   return stages;
 }
 
@@ -67,6 +81,7 @@ NB_MODULE(_cuda, module) {
   module.attr("fused") = stages<fused>();
   module.attr("cub") = stages<cub>();
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("source_digest") = JAX_SAMPLE_SOURCE_DIGEST;
   module.attr("runtime_version") = CUDART_VERSION;
   module.attr("least_compute_capability") = cuda::least_compute_capability();
   module.def("why_unusable", &cuda::why_unusable);

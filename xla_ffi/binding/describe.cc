@@ -10,7 +10,6 @@
 
 #include "binding/decode.h"
 #include "core/sort_workspace.h"
-#include "core/tile_workspace.h"
 #include "cuda/dispatch.h"
 
 namespace jax_sample {
@@ -115,7 +114,6 @@ void define_descriptions(nb::module_& module) {
   module.def("workspaces", &workspaces);
   module.def("sort_workspace_size",
              [](int64_t rows, int64_t vocab) { return SortWorkspace(rows, vocab).bytes; });
-  module.def("tile_workspace_size", &tile_workspace_size);
 }
 
 }  // namespace jax_sample

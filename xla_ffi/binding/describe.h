@@ -5,7 +5,7 @@
 
 namespace jax_sample {
 
-// Defines `buffers`, `workspaces` and the two functions that give a workspace's size.
+// Defines `buffers`, `workspaces` and `sort_workspace_size`.
 void define_descriptions(nanobind::module_& module);
 
 }  // namespace jax_sample

@@ -14,11 +14,13 @@ inline EditRecords edit_records_for(const Problem& p) {
   for_each_edit_operand(
       p, [&](const char*, const auto& operand, int32_t) { records.axes |= operand.axes; });
   int64_t entries = 1;  // An invalid row takes one edit, even if all the lists are empty.
-  for (const int32_t width : {p.bias_tokens.width, p.output_tokens.width, p.prompt_tokens.width}) {
+  for (const int32_t width : {p.bias_tokens.width, p.output_tokens.width, p.earlier_tokens.width,
+                              p.prompt_tokens.width}) {
     entries += std::max(width, 0);
   }
   records.capacity = std::min<int64_t>(entries, p.vocab.size);
-  records.stride = EditLayout(p.vocab.size).size(records.capacity);
+  records.biases = std::clamp(p.bias_tokens.width, 0, p.vocab.size);
+  records.stride = EditLayout(p.vocab.size).size(records.capacity, records.biases);
   return records;
 }
 

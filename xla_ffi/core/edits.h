@@ -15,11 +15,11 @@ struct alignas(8) Edit {
   float value;
 };
 
-// What make_edits adds up for one token. It needs them only while it runs.
-struct alignas(16) EditSums {
-  uint64_t bias;          // in fixed point, on the scale of `largest_bias`
-  uint32_t largest_bias;  // see bias_magnitude
-  uint32_t uses;          // twice its count in the output, plus 1 if it is in the prompt
+// What make_edits adds up for one biased token. It needs them only while it runs.
+struct alignas(16) BiasSums {
+  uint64_t total;    // in fixed point, on the scale of `largest`
+  uint32_t largest;  // see bias_magnitude
+  int32_t token;
 };
 
 // Where the parts of a row's record start, in 32-bit words. The first word is the number of edits.
@@ -41,8 +41,8 @@ struct EditLayout {
   constexpr JAX_SAMPLE_ANYWHERE uint64_t sums(uint64_t capacity) const {
     return list() + (capacity + 1) / 2 * 4;
   }
-  constexpr JAX_SAMPLE_ANYWHERE uint64_t size(uint64_t capacity) const {
-    return sums(capacity) + 4 * capacity;
+  constexpr JAX_SAMPLE_ANYWHERE uint64_t size(uint64_t capacity, uint64_t biases) const {
+    return sums(capacity) + 4 * biases;
   }
 };
 
@@ -87,10 +87,13 @@ struct OptionalSoftCap {
 #endif
 };
 
+template <class Stored>
+using CappedSource = LogitSource<Stored, OptionalSoftCap>;
+
 // A row that may have a soft cap, edits or both. One type for all of those keeps the build short.
 template <class Stored>
-struct EditedSource : LogitSource<Stored, OptionalSoftCap> {
-  using Unedited = LogitSource<Stored, OptionalSoftCap>;
+struct EditedSource : CappedSource<Stored> {
+  using Unedited = CappedSource<Stored>;
   static constexpr bool kEdited = true;
 
   Edits edits;

@@ -35,6 +35,14 @@ class EditMaker {
     uint32_t count;
   };
 
+  // What is known of a token before its edit is made.
+  struct alignas(8) Tally {
+    static constexpr uint32_t kBiased = 1u << 31;
+
+    uint32_t token_or_sums;  // with kBiased, the number of its BiasSums, which have the token
+    uint32_t uses;           // twice its count in the output, plus 1 if it is in the prompt
+  };
+
   struct alignas(16) FourWords {
     uint32_t words[4];
   };
@@ -45,8 +53,8 @@ class EditMaker {
         group_(group),
         penalties_(p.penalties_of(row)),
         biased_(list_of(p.bias_tokens, true)),
-        output_(list_of(p.output_tokens, penalties_.repetition != 1 || penalties_.presence != 0 ||
-                                             penalties_.frequency != 0)),
+        output_(list_of(p.output_tokens, penalises_output())),
+        earlier_(list_of(p.earlier_tokens, penalises_output())),
         prompt_(list_of(p.prompt_tokens, penalties_.repetition != 1)),
         biases_(p.bias_values ? p.row_of(p.bias_values, row, p.bias_values.width) : nullptr),
         unedited_(p, row),
@@ -54,6 +62,10 @@ class EditMaker {
         record_(p.edit_record_of(row)),
         working_(EditLayout(p.vocab.size).list() <= fast.words ? fast.data : record_),
         edits_{working_, 0, EditLayout(p.vocab.size)} {}
+
+  JAX_SAMPLE_INLINE bool penalises_output() const {
+    return penalties_.repetition != 1 || penalties_.presence != 0 || penalties_.frequency != 0;
+  }
 
   // A history that no penalty looks at counts as empty.
   JAX_SAMPLE_INLINE Tokens list_of(const Operand<int32_t>& operand, bool is_used) const {
@@ -63,8 +75,9 @@ class EditMaker {
 
   JAX_SAMPLE_INLINE void make() {
     bool invalid = !are_valid(penalties_), any = false;
-    for_each_entry(p_.vocab.row_stride,
-                   [&](List, int32_t, float bias) { any = true, invalid |= bias != bias; });
+    for_each_entry(p_.vocab.row_stride, [&](List source, int32_t, uint32_t at) {
+      any = true, invalid |= source == List::kBias && biases_[at] != biases_[at];
+    });
     // Looking at the lists is all that a row without edits pays.
     if (group_.count(any || invalid)) {
       for (uint32_t at = group_.lane(); at < edits_.layout.words; at += group_.lanes())
@@ -91,40 +104,60 @@ class EditMaker {
   }
 
   JAX_SAMPLE_INLINE void make_list() {
-    for_each_entry(p_.vocab.size, [&](List, int32_t token, float) {
+    for_each_entry(p_.vocab.size, [&](List, int32_t token, uint32_t) {
       if (unedited_.mask.allows(token)) group_.or_with(bits() + token / 32, 1u << token % 32);
     });
     group_.sync();
     number_the_tokens();
-    uint32_t* const place = edits_.layout.size(edits_.count) <= fast_.words ? fast_.data : record_;
-    Edit* const list = list_in(place);
-    auto* const sums = reinterpret_cast<EditSums*>(place + edits_.layout.sums(edits_.count));
+    const uint32_t biases = p_.edit_records.biases;
+    uint32_t* const place =
+        edits_.layout.size(edits_.count, biases) <= fast_.words ? fast_.data : record_;
+    auto* const tallies = reinterpret_cast<Tally*>(list_in(place));
+    auto* const sums = reinterpret_cast<BiasSums*>(place + edits_.layout.sums(edits_.count));
     JAX_SAMPLE_NO_UNROLL
-    for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) sums[at] = {};
+    for (uint32_t at = group_.lane(); at < max(edits_.count, biases); at += group_.lanes()) {
+      if (at < edits_.count) tallies[at] = {};
+      if (at < biases) sums[at] = {};
+    }
     group_.sync();
 
-    for_each_entry(p_.vocab.size, [&](List source, int32_t token, float bias) {
+    for_each_entry(p_.vocab.size, [&](List source, int32_t token, uint32_t at) {
       if (!edits_.has(token)) return;
       const uint32_t position = edits_.position(token);
-      list[position].token = token;
-      EditSums& own = sums[position];
-      if (source == List::kBias) group_.max_with(&own.largest_bias, bias_magnitude(bias));
+      Tally& own = tallies[position];
+      // A biased token has the sums of its last entry, unless there are more entries than tokens.
+      const uint32_t number = biased_.count <= biases ? at : position;
+      group_.max_with(&own.token_or_sums, source == List::kBias ? Tally::kBiased | number : token);
       if (source == List::kOutput) group_.add(&own.uses, 2u);
       if (source == List::kPrompt) group_.or_with(&own.uses, 1u);
     });
     group_.sync();
-    for_each_bias(p_.vocab.size, [&](int32_t token, float bias) {
-      if (!edits_.has(token) || !(fabsf(bias) < kInfinity)) return;
-      EditSums& own = sums[edits_.position(token)];
-      group_.add(&own.bias, uint64_t(int64_t(bias * bias_scale(own.largest_bias, 1))));
+    const auto for_each_biased = [&](auto visit) {
+      for_each_bias(p_.vocab.size, [&](int32_t token, uint32_t at) {
+        if (!edits_.has(token)) return;
+        visit(sums[tallies[edits_.position(token)].token_or_sums ^ Tally::kBiased], token,
+              biases_[at]);
+      });
+      group_.sync();
+    };
+    for_each_biased([&](BiasSums& own, int32_t token, float bias) {
+      own.token = token;
+      group_.max_with(&own.largest, bias_magnitude(bias));
     });
-    group_.sync();
+    for_each_biased([&](BiasSums& own, int32_t, float bias) {
+      if (fabsf(bias) < kInfinity)
+        group_.add(&own.total, uint64_t(int64_t(bias * bias_scale(own.largest, 1))));
+    });
 
     JAX_SAMPLE_NO_UNROLL
     for (uint32_t at = group_.lane(); at < edits_.count; at += group_.lanes()) {
-      const EditSums own = sums[at];
-      const int32_t token = list[at].token;
-      list_in(record_)[at] = {token, penalised(biased(unedited_.at(token), own), own.uses)};
+      const Tally tally = tallies[at];
+      const BiasSums own = tally.token_or_sums & Tally::kBiased
+                               ? sums[tally.token_or_sums ^ Tally::kBiased]
+                               : BiasSums{0, 0, int32_t(tally.token_or_sums)};
+      const Edit edit = {own.token, penalised(biased(unedited_.at(own.token), own), tally.uses)};
+      // The edit may take the place of its tally, so it is written as one.
+      reinterpret_cast<Tally*>(list_in(record_))[at] = bit_cast<Tally>(edit);
     }
   }
 
@@ -142,23 +175,25 @@ class EditMaker {
     }
   }
 
-  // Calls visit(token, bias) for this thread's entries that have a token under `vocab` and are not
-  // 0.
+  // Calls visit(token, position) for this thread's biases that have a token under `vocab` and are
+  // not 0.
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_bias(uint32_t vocab, Visit visit) const {
     for_each_token(biased_, vocab, [&](int32_t token, uint32_t at) {
-      if (biases_[at] != 0) visit(token, biases_[at]);
+      if (biases_[at] != 0) visit(token, at);
     });
   }
 
-  // Calls visit(list, token, bias or 0) for those, and for the history.
+  // Calls visit(list, token, position) for those, and for the history.
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_entry(uint32_t vocab, Visit visit) const {
-    for_each_bias(vocab, [&](int32_t token, float bias) { visit(List::kBias, token, bias); });
-    for_each_token(output_, vocab,
-                   [&](int32_t token, uint32_t) { visit(List::kOutput, token, 0.0f); });
-    for_each_token(prompt_, vocab,
-                   [&](int32_t token, uint32_t) { visit(List::kPrompt, token, 0.0f); });
+    const auto of = [&](List list) {
+      return [&, list](int32_t token, uint32_t at) { visit(list, token, at); };
+    };
+    for_each_bias(vocab, of(List::kBias));
+    for_each_token(output_, vocab, of(List::kOutput));
+    for_each_token(earlier_, vocab, of(List::kOutput));
+    for_each_token(prompt_, vocab, of(List::kPrompt));
   }
 
   template <class Visit>
@@ -189,10 +224,10 @@ class EditMaker {
     return bit_cast<double>(uint64_t(1023 + direction * exponent) << 52);
   }
 
-  JAX_SAMPLE_INLINE float biased(float logit, const EditSums& own) const {
-    if (!own.largest_bias) return logit;
-    float bias = bit_cast<float>(own.largest_bias);
-    if (fabsf(bias) < kInfinity) bias = float(int64_t(own.bias) * bias_scale(own.largest_bias, -1));
+  JAX_SAMPLE_INLINE float biased(float logit, const BiasSums& own) const {
+    if (!own.largest) return logit;
+    float bias = bit_cast<float>(own.largest);
+    if (fabsf(bias) < kInfinity) bias = float(int64_t(own.total) * bias_scale(own.largest, -1));
     return bias == -kInfinity || logit == -kInfinity ? -kInfinity : logit + bias;
   }
 
@@ -213,7 +248,7 @@ class EditMaker {
   const uint32_t row_;
   Group& group_;
   const Penalties penalties_;
-  const Tokens biased_, output_, prompt_;
+  const Tokens biased_, output_, earlier_, prompt_;
   const float* const biases_;
   const AnyLogits<float> unedited_;
   const FastMemory fast_;

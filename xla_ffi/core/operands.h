@@ -58,7 +58,9 @@ struct Buffers {
   Operand<int32_t> bitmask;
   Operand<uint32_t> key, noise_place;
   Operand<float> temperature, top_p, min_p, random_val;
-  Operand<int32_t> top_k, given_token, scored_tokens;
+  Operand<int32_t> top_k, scored_tokens;
+  // Only stored programs have this: the token that `logprob` is about, in place of the drawn one.
+  Operand<int32_t> given_token;
 
   Result<int32_t> num_kept, cut_index, top_tokens, scored_ranks;
   Result<float> logprob, row_max, cut_logit, top_logprobs, log_total, entropy, scored_logprobs,
@@ -69,6 +71,12 @@ struct Buffers {
 
   Operand<int32_t> bias_tokens, output_tokens, prompt_tokens;
   Operand<float> bias_values, repetition, presence, frequency;
+  // More output tokens. These differ along a draft, and then the long list need not.
+  Operand<int32_t> earlier_tokens;
+
+  // See core/tree.h. The path is the nodes that a walk reached, in order, and then -1.
+  Operand<int32_t> parents, node_tokens;
+  Result<int32_t> path;
 };
 
 // Calls visit(name, operand, address of its value in `s`, width) for each member of Settings.
@@ -97,6 +105,7 @@ void for_each_edit_operand(AnyBuffers& b, Visit visit) {
   visit("bias_tokens", b.bias_tokens, kAnyWidth);
   visit("bias_values", b.bias_values, kAnyWidth);
   visit("output_tokens", b.output_tokens, kAnyWidth);
+  visit("earlier_tokens", b.earlier_tokens, kAnyWidth);
   visit("prompt_tokens", b.prompt_tokens, kAnyWidth);
   visit("repetition", b.repetition, 1);
   visit("presence", b.presence, 1);
@@ -110,6 +119,8 @@ void for_each_operand(AnyBuffers& b, Visit visit) {
   visit("bitmask", b.bitmask, kAnyWidth);
   visit("given_token", b.given_token, 1);
   visit("scored_tokens", b.scored_tokens, kAnyWidth);
+  visit("parents", b.parents, kAnyWidth);
+  visit("node_tokens", b.node_tokens, kAnyWidth);
   for_each_edit_operand(b, visit);
   Settings unused;
   for_each_setting(b, unused, [&](const char* name, auto& operand, auto*, int32_t width) {
@@ -134,6 +145,7 @@ void for_each_result(AnyBuffers& b, Visit visit) {
   visit("scored_ranks", b.scored_ranks, kAnyWidth);
   visit("stored_cut", b.stored_cut, 2);
   visit("top_logits", b.top_logits, kAnyWidth);
+  visit("path", b.path, kNoAxis);
 }
 
 inline bool has_edits(const Buffers& b) {

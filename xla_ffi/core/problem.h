@@ -55,6 +55,7 @@ struct EditRecords {
   uint32_t* data = nullptr;  // null if the call has no edits
   AxisSet axes = 0;
   uint32_t capacity = 0;  // the most edits that a row can have
+  uint32_t biases = 0;    // and the most biased tokens
   uint64_t stride = 0;    // in words
 };
 
@@ -133,29 +134,29 @@ struct Problem : Options, Buffers {
   }
 };
 
-// Calls `function` with a value of the type of LogitSource that reads the problem's logits, which
-// must have no edits.
-template <class Function>
-auto with_source(const Problem& problem, Function function) {
+// Calls `function` with a value of the type of source that reads the problem's logits. `General` is
+// a source that may have a soft cap, and a caller says whether it `needs` that for some other
+// reason. Few models have float16 logits, so those always get it, and take no time to compile
+// twice.
+template <template <class> class General, class Function>
+auto with_source(const Problem& problem, bool needs_general, Function function) {
   return with_logit_type(problem.type, [&](auto logit) {
     using Stored = decltype(logit);
-    if constexpr (!std::is_same_v<Stored, double>) {
-      if (problem.soft_cap.cap) return function(LogitSource<Stored, SoftCap>{});
+    if constexpr (std::is_same_v<Stored, double>) {
+      return function(LogitSource<Stored>{});
+    } else if constexpr (std::is_same_v<Stored, Float16>) {
+      return function(General<Stored>{});
+    } else {
+      if (needs_general || problem.soft_cap.cap) return function(General<Stored>{});
+      return function(LogitSource<Stored>{});
     }
-    return function(LogitSource<Stored>{});
   });
 }
 
-// The same for code that also takes edits. Only if `edited` does the source read them.
+// The same for code that also takes edits. Only if `edited` is the source sure to read them.
 template <class Function>
 auto with_edited_source(const Problem& problem, bool edited, Function function) {
-  return with_logit_type(problem.type, [&](auto logit) {
-    using Stored = decltype(logit);
-    if constexpr (!std::is_same_v<Stored, double>) {
-      if (edited || problem.soft_cap.cap) return function(EditedSource<Stored>{});
-    }
-    return function(LogitSource<Stored>{});
-  });
+  return with_source<EditedSource>(problem, edited, function);
 }
 
 // Calls `function` with the task as a type. Only the pairs of source and task that set_options lets
@@ -165,7 +166,7 @@ auto with_task(Task task, Function function) {
   if constexpr (std::is_same_v<typename Source::Value, double>) {
     return function(std::integral_constant<Task, Task::kRandomSample>{});
   } else {
-    if constexpr (Source::kPlain) {
+    if constexpr (Source::kPlain || std::is_same_v<typename Source::Stored, Float16>) {
       if (task == Task::kRandomSample)
         return function(std::integral_constant<Task, Task::kRandomSample>{});
     }

@@ -12,8 +12,10 @@ namespace jax_sample {
 // The target's or the draft's distribution at one position. It is complete after read_statistics.
 class Distribution {
  public:
-  JAX_SAMPLE_INLINE Distribution(const Problem& p, uint32_t row)
+  // `columns` is null, or has an entry for each token that may be asked about.
+  JAX_SAMPLE_INLINE Distribution(const Problem& p, uint32_t row, const int32_t* columns = nullptr)
       : logits_{p, row},
+        columns_(columns),
         edits_(p.edits_of(row)),
         scale_(0, draw_temperature(p.settings_of(row)), p.vocab.weight_unit) {}
 
@@ -34,9 +36,10 @@ class Distribution {
 
   // A token's final logit, or -inf if it is not in the row. This needs no statistics.
   JAX_SAMPLE_INLINE float logit(int32_t token) const {
-    if (!logits_.has(token)) return -kInfinity;
-    const float unedited = logits_.at(token);
-    return edits_.has(token) ? edits_.value(token) : unedited;
+    const int32_t column = columns_ && token >= 0 ? columns_[token] : token;
+    if (!logits_.has(column)) return -kInfinity;
+    const float unedited = logits_.at(column);
+    return edits_.has(column) ? edits_.value(column) : unedited;
   }
 
   // The same, but -inf too if the token is not kept.
@@ -51,12 +54,18 @@ class Distribution {
     return kept_logit > -kInfinity ? scale_.exp_z(kept_logit) : 0;
   }
 
- private:
   JAX_SAMPLE_INLINE float if_kept(float logit, int32_t token) const {
     return Order<float>::sort_key(logit, max(token, 0)) >= cut_ ? logit : -kInfinity;
   }
 
+  // Whether each token's logit is just the one that is stored at its index.
+  JAX_SAMPLE_INLINE bool is_as_stored() const {
+    return !columns_ && !edits_.count && !logits_.mask.present() && logits_.soft_cap.is_identity();
+  }
+
+ private:
   AnyLogits<float> logits_;
+  const int32_t* columns_;
   Edits edits_;
   Scale<float> scale_;
   SortKeyOf<float> cut_ = 0;
@@ -78,6 +87,12 @@ class Sequence {
     if (at == length()) return -1;
     const int32_t token = v_.sequences.row_of(v_.draft_tokens, number_, length())[at];
     return uint32_t(token) < v_.target.vocab.row_stride ? token : -1;
+  }
+
+  JAX_SAMPLE_INLINE Distribution draft_at(uint32_t at) const {
+    const Operand<int32_t>& columns = v_.draft_columns;
+    return {v_.draft, draft_row(at),
+            columns ? v_.sequences.row_of(columns, number_, columns.width) : nullptr};
   }
 
   JAX_SAMPLE_INLINE float uniform(uint32_t at) const { return noise(0, length()).uniform(at); }
@@ -115,12 +130,11 @@ class Position {
       : token(sequence.drafted(at)),
         has_draft_row(token >= 0 && sequence.verification().draft.logits),
         target(sequence.verification().target, sequence.target_row(at)),
-        draft(has_draft_row ? Distribution(sequence.verification().draft, sequence.draft_row(at))
-                            : target),
+        draft(has_draft_row ? sequence.draft_at(at) : target),
         sequence_(sequence),
         at_(at),
         target_logit_(target.logit(token)),
-        draft_logit_(draft.logit(token)),
+        draft_logit_(has_draft_row ? draft.logit(token) : 0),
         uniform_(sequence.uniform(at)) {}
 
   // This reads the statistics of the target's row, and of the draft's if there is one.
@@ -132,14 +146,15 @@ class Position {
     if (token < 0) return Verdict::kStop;
     const float log_p = target.logprob(target_logit_, token);
     const float log_q = has_draft_row ? draft.logprob(draft_logit_, token) : 0;
-    const bool accepted = log_q > -kInfinity && uniform_ < accurate_exp(log_p - log_q);
-    return accepted ? Verdict::kAccepted : Verdict::kStop;
+    ratio = log_q > -kInfinity ? accurate_exp(log_p - log_q) : 0;
+    return uniform_ < ratio ? Verdict::kAccepted : Verdict::kStop;
   }
 
   const int32_t token;  // the drafted one, or -1
   const bool has_draft_row;
   Distribution target;
   Distribution draft;  // a valid stand-in that means nothing, unless has_draft_row
+  float ratio = -1;    // p / q of the drafted token, once a valid position that has one is judged
 
  private:
   const Sequence& sequence_;
@@ -171,17 +186,32 @@ class Residual : public Draw {
   static JAX_SAMPLE_INLINE Residual at(const Sequence& sequence, uint32_t stop) {
     Position position(sequence, stop);
     position.judge();
-    return {position, sequence.last_draws_noise()};
+    Residual residual = {position, sequence.last_draws_noise()};
+    if (const BlockPosition* positions = sequence.verification().positions)
+      residual.scale_target_by(positions[sequence.target_row(stop)].survival);
+    return residual;
   }
 
   // From now on the draw is from the target itself. That is the rule when p - q leaves nothing.
   JAX_SAMPLE_INLINE void ignore_draft() { rejected_ = -1, has_draft_row_ = false; }
 
+  // From now on it is from max(share * p - q, 0). The weights are those over `share`.
+  JAX_SAMPLE_INLINE void scale_target_by(float share) {
+    to_targets_scale_ = min(to_targets_scale_ / share, FLT_MAX);
+  }
+
+  // It is null if there is no draft's row to subtract.
+  JAX_SAMPLE_INLINE const Distribution* draft() const { return has_draft_row_ ? &draft_ : nullptr; }
+
   // `logit` is the target's kept_logit.
   JAX_SAMPLE_INLINE float rest(float logit, int32_t token) const {
     const float p = target.weight(logit);
-    if (!has_draft_row_) return token == rejected_ ? 0 : p;
-    const float rest = p - draft_.weight(draft_.kept_logit(token)) * to_targets_scale_;
+    if (!has_draft_row_ || p == 0) return token == rejected_ ? 0 : p;
+    return rest_after(p, draft_.kept_logit(token));
+  }
+
+  JAX_SAMPLE_INLINE float rest_after(float p, float draft_logit) const {
+    const float rest = p - draft_.weight(draft_logit) * to_targets_scale_;
     // Equal distributions must leave nothing, even if they were rounded differently.
     return rest > 1e-6f * p ? rest : 0;
   }
@@ -219,7 +249,7 @@ class Residual : public Draw {
   int32_t rejected_;
   bool has_draft_row_;
   const Distribution draft_;  // a stand-in that is never read, unless has_draft_row_
-  const float to_targets_scale_;
+  float to_targets_scale_;
 };
 
 }  // namespace jax_sample

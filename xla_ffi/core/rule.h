@@ -1,8 +1,8 @@
 // The rule, for one row: from its settings to its cut and its token.
 //
-// Every native route runs this. All of a row's threads run it in step and reach the same decisions.
-// `Row` is a StreamedRow, the CUB pipeline's sorted row, or a row of the tiled route. StreamedRow
-// describes what it must have:
+// All native routes run this but the shortcuts that docs/fused-kernel.md names. All of a row's
+// threads run it in step and reach the same decisions. `Row` is a StreamedRow, the CUB pipeline's
+// sorted row, or a row of the tiled route. StreamedRow describes what it must have:
 //
 //   lane, lanes, at, state, maximum, first, softmax_sums and invert_cdf;
 //   kSelects, which says whether it can make the cuts of top-k and top-p;
@@ -21,10 +21,11 @@ class Rule {
   using Value = typename Row::Value;
   using SortKey = SortKeyOf<Value>;
 
-  // `kTokenOnly` is for a caller that knows the token to be the only result.
+  // Writes the results, and returns the token. `kTokenOnly` is for a caller that knows the token to
+  // be the only result.
   template <bool kTokenOnly = false>
-  static JAX_SAMPLE_INLINE void apply(const Problem& problem, uint32_t number, Row& row,
-                                      const Settings& settings) {
+  static JAX_SAMPLE_INLINE int32_t apply(const Problem& problem, uint32_t number, Row& row,
+                                         const Settings& settings) {
     const Value maximum = row.maximum();
     const bool valid = is_valid(settings, maximum);
     const int32_t token = valid ? Rule(problem, number, row, settings, maximum).solve() : -1;
@@ -33,6 +34,7 @@ class Rule {
       ResultWriter<kTask, Row> writer(problem, number, row);
       valid ? writer.write(settings, token) : writer.write_invalid();
     }
+    return token;
   }
 
  private:

@@ -16,6 +16,15 @@ struct alignas(16) SequenceState {
   alignas(16) unsigned char residual[304];  // a Residual, if the sequence is valid
 };
 
+// The same about one position of a block verification; see core/block_rule.h.
+struct BlockPosition {
+  // Only while the position is in doubt is its `stop` not -1. `best` adds up the residual's weight.
+  SequenceState doubt;
+  float ratio;     // p / q of the drafted token, or -1 if the draft ends here
+  float uniform;   // the number that accepts the tokens before it
+  float survival;  // the probability that those are accepted
+};
+
 struct Verification {
   // Their batch is the sequences' and then the positions. A deterministic draft has no logits.
   Problem target, draft;
@@ -23,16 +32,21 @@ struct Verification {
   Problem sequences;
 
   Operand<int32_t> draft_tokens;
+  // For each token of the target, its column in the draft's logits, if they are not the same.
+  Operand<int32_t> draft_columns;
   Result<int32_t> num_accepted, verified_tokens;
+  bool by_block = false;
 
   SequenceState* states = nullptr;
+  BlockPosition* positions = nullptr;
   Weight* tile_weights = nullptr;  // for a cdf draw: the residual's weight in each tile
   uint32_t tiles = 0;              // in a row
 };
 
 // Whether a GPU does all that follows the statistics in one kernel, with at most a warp a sequence.
 inline bool has_short_rows(const Verification& v) {
-  return v.target.vocab.size <= kTileTokens && v.sequences.noise.mode != NoiseMode::kCdf;
+  return v.target.vocab.size <= kTileTokens && !v.by_block &&
+         v.sequences.noise.mode != NoiseMode::kCdf;
 }
 
 // The name of the result that is `own` below. The draft's names start with "draft_".
@@ -47,6 +61,7 @@ struct VerificationWorkspaces {
 template <class AnyVerification, class VisitOperand, class VisitResult>
 void for_each_own_buffer(AnyVerification& v, VisitOperand operand, VisitResult result) {
   operand("draft_tokens", v.draft_tokens, kAnyWidth);
+  operand("draft_columns", v.draft_columns, kAnyWidth);
   result("num_accepted", v.num_accepted, kNoAxis);
   result("verified_tokens", v.verified_tokens, kAnyWidth);
 }
@@ -74,6 +89,7 @@ inline size_t lay_out_workspace(Verification& v, void* workspace) {
   v.tiles = (target.vocab.size - 1) / kTileTokens + 1;
   if (!has_short_rows(v)) carve(v.states, sequences);
   if (v.sequences.noise.mode == NoiseMode::kCdf) carve(v.tile_weights, sequences * v.tiles);
+  if (v.by_block) carve(v.positions, target.batch.rows);
   return bytes;
 }
 

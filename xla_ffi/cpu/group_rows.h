@@ -29,7 +29,7 @@ struct GroupRows {
 
   void load_logits(const Problem& p, RowGroup& group) const {
     group.vocab = p.vocab.size;
-    with_source(p, [&](auto any) {
+    with_source<CappedSource>(p, false, [&](auto any) {
       using Source = decltype(any);
       const typename Source::Stored* starts[RowGroup::kRows];
       for (int32_t row = 0; row < RowGroup::kRows; ++row)

@@ -6,6 +6,7 @@
 
 #include "core/make_edits.h"
 #include "core/rule.h"
+#include "core/tree.h"
 #include "cpu/passes.h"
 #include "cpu/plain_scores.h"
 #include "cpu/repeated_rows.h"
@@ -21,21 +22,32 @@ struct Progress {
   std::atomic<int64_t> claimed{0}, finished{0};
 };
 
+void walk_trees(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
+  for_each_item(problem.batch.rows / Walk::nodes(problem), problem.vocab.size, pool,
+                [&](uint32_t sequence) {
+                  OneThread thread;
+                  Walk walk(problem, sequence);
+                  while (walk.follow(solve_row(problem, walk.row(), loops), thread)) {
+                  }
+                });
+}
+
 }  // namespace
 
-void solve_row(const Problem& problem, uint32_t number, const Loops& loops,
-               RowState<float>* state) {
-  with_edited_source(problem, problem.edits_of(number).count, [&](auto source) {
+int32_t solve_row(const Problem& problem, uint32_t number, const Loops& loops,
+                  RowState<float>* state) {
+  return with_edited_source(problem, problem.edits_of(number).count, [&](auto source) {
     using Source = decltype(source);
     Passes<Source> passes(problem.logits_of<Source>(number), loops);
     const Settings settings = problem.settings_of(number);
     StreamedRow row(passes, {passes.maximum(top_k_of(problem, settings) || problem.top_n())});
-    with_task<Source>(problem.task, [&](auto task) {
-      Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row, settings);
+    const int32_t token = with_task<Source>(problem.task, [&](auto task) {
+      return Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row, settings);
     });
     if constexpr (std::is_same_v<typename Source::Value, float>) {
       if (state) state->filter = row.state()->filter, state->kept = row.state()->kept;
     }
+    return token;
   });
 }
 
@@ -78,6 +90,7 @@ void make_edits(const Problem& problem, const ThreadPool& pool) {
 
 void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
   make_edits(problem, pool);
+  if (problem.parents) return walk_trees(problem, loops, pool);
   if (plain_scores_accept(problem)) return solve_plain_scores(problem, loops, pool);
   // The short route ranks a row again for each draw from it, in time that grows as the square of
   // its length. Only in the shortest rows is that cheaper than sharing one selection.

@@ -24,10 +24,10 @@ void for_each_item(int64_t items, int64_t item_tokens, const ThreadPool& pool,
 // Makes the records of a problem that has a workspace of edits. This must come before its rows.
 void make_edits(const Problem& problem, const ThreadPool& pool);
 
-// The route that takes every call. For a valid row of Task::kCdfOrScore, it leaves the maximum and
-// the cut in `state`, if that is given.
-void solve_row(const Problem& problem, uint32_t row, const Loops& loops,
-               RowState<float>* state = nullptr);
+// The route that takes every call. It returns the token. For a valid row of Task::kCdfOrScore, it
+// leaves the maximum and the cut in `state`, if that is given.
+int32_t solve_row(const Problem& problem, uint32_t row, const Loops& loops,
+                  RowState<float>* state = nullptr);
 
 // Makes the edits, and then solves all rows by the fastest route that accepts the call.
 void solve(const Problem& problem, const Loops& loops, const ThreadPool& pool);

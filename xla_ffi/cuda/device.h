@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/dispatch.h"
 #include "cuda/errors.h"
 
 namespace jax_sample::cuda {
@@ -14,6 +15,10 @@ struct Device {
   // runs older code has neither.
   bool has_hopper_code;
   cudaFuncAttributes kernel;
+
+  bool can_start_early(LaunchOverrides overrides) const {
+    return has_hopper_code && !overrides.before_hopper();
+  }
 };
 
 inline Status query_device(const void* kernel, Device& device) {

@@ -7,8 +7,7 @@
 namespace jax_sample::cuda {
 namespace {
 
-// A shorter row would not fill one block of the tiled kernels.
-constexpr int32_t kLeastTiledVocab = 4096;
+using namespace tuning;
 
 // A tile's end must fit an int32.
 constexpr int32_t kMostTiledVocab = 1 << 30;
@@ -58,15 +57,12 @@ bool short_route_accepts(const Problem& p) {
   return known && p.type != LogitType::kFloat64 && p.vocab.size <= kMostShortVocab;
 }
 
-// A row has at most a warp on that route, so it takes many rows to fill the chip.
 bool short_route_pays(const Problem& p) {
   const int64_t vocab = p.vocab.size, rows = p.batch.rows;
-  // It takes a pass over the row for each token of a list.
-  const bool long_list = p.top_n() * vocab > 1 << 16;
-  if (long_list) return false;
-  // Selecting a cut takes it several passes, where a block sorts a short list once.
-  if ((p.top_k || p.top_p) && !p.all_greedy) return vocab <= 512 && rows >= 1024;
-  return vocab < kLeastTiledVocab && (vocab <= 256 || rows >= vocab / 2);
+  if (p.top_n() * vocab > kMostShortListWork) return false;
+  if ((p.top_k || p.top_p) && !p.all_greedy)
+    return vocab <= kMostShortVocabWithCut && rows >= kLeastShortRowsWithCut;
+  return vocab < kLeastTiledVocab && (vocab <= kAlwaysShortVocab || rows >= vocab / 2);
 }
 
 Route fastest_route(const Problem& p) {

@@ -4,6 +4,7 @@
 
 #include "core/problem.h"
 #include "core/workspace.h"
+#include "cuda/tuning.h"
 
 namespace jax_sample::cuda {
 
@@ -13,10 +14,6 @@ enum class Route {
   kTiledSoftmax,  // a cdf draw or a score with no cut to select, likewise
   kShort,         // many short rows, with a warp or part of one for each; it needs no workspace
 };
-
-// The tiled softmax reads a tile again for each of a row's first tokens, which beyond this is
-// slower than a cluster.
-constexpr int32_t kMostTiledTopN = 20;
 
 // For tests and tuning; 0 leaves the choice to the route. One block a cluster, alone, gives the
 // launches of cards before Hopper. Any other shape of block or cluster forces Route::kCluster.

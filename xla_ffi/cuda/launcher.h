@@ -34,6 +34,9 @@ struct Launcher {
   bool only_load = false;  // load each kernel onto the device, and enqueue nothing
   // Whether the work shares no result with the last kernel on the stream, and so may overlap it.
   bool is_independent = false;
+  // Whether a kernel of ours follows the work, and so may be let start early. XLA's own kernels
+  // must not be: they read some operands before they wait.
+  bool precedes_ours = false;
 
   // Enqueues `kernel`, whose parameters must have exactly the types of `arguments`.
   template <class... Arguments>

@@ -166,7 +166,7 @@ def integers(name: str, value: Any, or_whole_floats: bool = False) -> Any:
     elif numbers.dtype.kind in "iu" or all(type(number) is int for number in numbers.flat):
         if numbers.dtype.itemsize < 4:
             return numbers.astype(np.int32)
-        least = 0 if numbers.dtype.kind == "u" else -1
+        least = 0 if numbers.dtype.kind == "u" else -INT32_MAX
         return np.asarray(np.clip(numbers, least, INT32_MAX), np.int32)
     elif or_whole_floats and _is_float(numbers.dtype):
         numbers = numbers.astype(np.float64)

@@ -79,5 +79,5 @@ def _cast(name: str, value: Any, keep_float64: bool) -> jax.Array:
         return array.astype(jnp.float32) if narrows else array
     if dtype == jnp.int32 and jnp.iinfo(array.dtype).max > INT32_MAX:
         # A wider integer saturates, so that it cannot wrap into range.
-        array = jnp.clip(array, max(jnp.iinfo(array.dtype).min, -1), INT32_MAX)
+        array = jnp.clip(array, max(jnp.iinfo(array.dtype).min, -INT32_MAX), INT32_MAX)
     return array.astype(dtype)

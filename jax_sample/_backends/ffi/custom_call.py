@@ -53,6 +53,7 @@ def _attributes(request: Request) -> dict[str, Any]:
         "all_greedy": request.all_greedy,
         "kind": request.kind,
         **{name: value for name in optional if (value := getattr(request, name)) is not None},
+        **({"by_block": True} if request.by_block else {}),
         **request.tuning.attributes,
     }
 

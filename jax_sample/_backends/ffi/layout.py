@@ -25,7 +25,8 @@ def _call_row_by_row(operands: Arrays, request: Request, platform: str | None) -
     """
     rank = len(request.batch)
     shapes = [operand.shape for name, operand in operands.items() if name != "noise_place"]
-    cut = [at for at in range(rank) if any(shape[at] != 1 for shape in shapes)]
+    # A walk needs all the nodes of its tree.
+    cut = [at for at in range(rank - request.walks) if any(shape[at] != 1 for shape in shapes)]
     order = cut + [at for at in range(rank) if at not in cut]
     if "key" in operands:
         operands = operands | {"noise_place": threefry.place(operands, request)}

@@ -3,10 +3,12 @@
 `cpu` and `cuda` are the modules. One that cannot be used is None, and `WHY_MISSING` has the reason.
 """
 
+import hashlib
 import importlib
 import importlib.util
 import pkgutil
 import sys
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -26,6 +28,8 @@ _HOW_TO_BUILD = {
     ),
 }
 
+_SOURCES = Path(__file__).parents[3] / "xla_ffi"  # Only a checkout has them.
+
 WHY_MISSING: dict[str, str] = {}
 
 
@@ -39,12 +43,14 @@ def _load(platform: str, routes: tuple[str, ...]) -> Any:
     except ImportError as error:
         WHY_MISSING[platform] = f"{subject} does not load ({error}). {_HOW_TO_BUILD[platform]}"
         return None
-    if refusal := _refusal(f"jax_sample_{platform}_trial", module.fused):
+    if _SOURCES.is_dir() and getattr(module, "source_digest", None) != _source_digest():
         WHY_MISSING[platform] = (
-            f"{subject} was built for version {'.'.join(map(str, module.ffi_version))} of XLA's "
-            f"FFI, and jaxlib {jaxlib.version.__version__} refuses it ({refusal}). To build it for "
-            f"this jaxlib, add --no-build-isolation to: {_REINSTALL}"
+            f"{subject}, {module.__file__}, was built from other sources than this checkout's "
+            f"{_SOURCES}. To build it again, run: {_REINSTALL}"
         )
+        return None
+    if obstacle := _obstacle_in_jaxlib(f"jax_sample_{platform}_trial", module):
+        WHY_MISSING[platform] = f"{subject} {obstacle}"
         return None
     for route in routes:
         for target in (TARGETS[route], STORED_TARGETS[route]):
@@ -54,18 +60,35 @@ def _load(platform: str, routes: tuple[str, ...]) -> Any:
     return module
 
 
-def _refusal(trial_name: str, handler: Any) -> str:
-    """What jaxlib has against a handler, or "".
+def _source_digest() -> str:
+    """As xla_ffi/CMakeLists.txt works it out."""
+    files = (path for path in _SOURCES.rglob("*") if path.suffix in (".h", ".cc", ".cu", ".cuh"))
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
+    return hashlib.sha256(";".join(digests).encode()).hexdigest()
+
+
+def _obstacle_in_jaxlib(trial_name: str, module: Any) -> str:
+    """The end of a sentence about the module, and the remedy. It is "" if jaxlib takes the module.
 
     `jax.ffi` puts off a registration until its backend starts, and if it fails then, no JAX program
     can run at all. So the handler is first registered directly, under a name that nothing calls.
     """
+    version = jaxlib.version.__version__
     try:
         from jaxlib._jax import register_custom_call_target  # type: ignore
-
-        register_custom_call_target(trial_name, handler, "cpu", 1)
-    except (ImportError, RuntimeError) as error:
-        return str(error)
+    except ImportError as error:
+        return (
+            f"cannot be tried on jaxlib {version}, which has moved a function that jax_sample uses "
+            f"({error}). Upgrade jax_sample, or pip install an earlier jax."
+        )
+    try:
+        register_custom_call_target(trial_name, module.fused, "cpu", 1)
+    except RuntimeError as error:
+        return (
+            f"was built for version {'.'.join(map(str, module.ffi_version))} of XLA's FFI, and "
+            f"jaxlib {version} refuses it ({error}). To build it for this jaxlib, add "
+            f"--no-build-isolation to: {_REINSTALL}"
+        )
     return ""
 
 

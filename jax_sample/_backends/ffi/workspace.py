@@ -24,7 +24,7 @@ def shapes(
     """
     batch, vocab = request.batch, operands["logits"].shape[-1]
     symbolic = any(jax.export.is_symbolic_dim(size) for size in batch)
-    axes = len(batch) if symbolic else partitioned_axes
+    axes = len(batch) - request.walks if symbolic else partitioned_axes
 
     names = {"operands": " ".join(operands), "results": " ".join(request.results)}
 

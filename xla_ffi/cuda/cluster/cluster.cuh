@@ -94,9 +94,8 @@ struct ClusterLink {
 
 class Cluster : public ClusterLink {
  public:
-  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterStorage& shared) : block_(block), shared_(shared) {
-    if (is_shared()) start(shared);
-  }
+  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterStorage& shared)
+      : block_(block), shared_(shared) {}
 
   static JAX_SAMPLE_INLINE bool is_shared() { return blocks() > 1; }
 
@@ -111,8 +110,12 @@ class Cluster : public ClusterLink {
   }
   static JAX_SAMPLE_INLINE uint32_t lanes() { return blocks() * blockDim.x; }
 
-  // Must come before the first exchange: a block's shared memory exists only once it has started.
-  JAX_SAMPLE_INLINE void join() const {
+  // These two come once, in this order and before the first exchange, because a block's shared
+  // memory exists only once it has started.
+  static JAX_SAMPLE_INLINE void announce(ClusterStorage& shared) {
+    if (is_shared()) start(shared);
+  }
+  static JAX_SAMPLE_INLINE void join() {
     if (is_shared()) await_start();
   }
 

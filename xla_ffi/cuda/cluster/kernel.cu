@@ -3,8 +3,10 @@
 // Compiled once for each JAX_SAMPLE_LOGIT and JAX_SAMPLE_SOURCE, so that the types build in
 // parallel.
 #include "core/rule.h"
+#include "core/tree.h"
 #include "cuda/cluster/kernel.h"
 #include "cuda/cluster/passes.cuh"
+#include "cuda/common/early_launch.cuh"
 
 namespace jax_sample::cuda {
 
@@ -32,38 +34,51 @@ JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settin
          is_moderate(s.temperature);
 }
 
+// Returns the row's token. With `is_first`, this is the first row of the kernel.
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kMaxBlockThreads)
-    sample_rows(const __grid_constant__ SettingsSources sources, const ReadAhead ahead,
-                const __grid_constant__ Problem problem) {
-  __shared__ StaticShared shared;
+JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaunch launch,
+                                     const Problem& problem, uint32_t number, Block& block,
+                                     bool is_first) {
   __shared__ SharedSettings fetched;
   const Settings& settings = fetched.settings;
-  const uint32_t number = Cluster::number();
   sources.fetch(problem.batch, number, fetched.words);
-  Block block(shared.warps);
-  Passes<Source> passes(problem.logits_of<Source>(number), shared, block);
-  passes.prefetch();
+  Reader<Source> reader(problem.logits_of<Source>(number));
+  if (threadIdx.x == 0) shared_logits<Source>() = reader.source();
+  if (is_first) Cluster::announce(static_shared().blocks);
+  reader.prefetch();
   __pipeline_wait_prior(0);
   __syncthreads();
 
+  Passes<Source> passes(block);
   FirstPass<typename Source::Value> first;
   constexpr bool kGumbel = kTask == Task::kSample || kTask == Task::kLogprobs;
   if (!kGumbel || !can_draw_in_one_pass(problem, settings)) {
-    first = passes.scan();
-    read_ahead<Source>(problem, ahead);
+    first = passes.scan(reader, is_first);
+    read_ahead<Source>(problem, launch.read_ahead);
   } else if constexpr (kGumbel) {
-    first = passes.draw_in_one_pass(problem.noise_of(number, settings), settings.temperature);
-    if constexpr (kTask == Task::kSample) {
-      if (first.winner >= 0 && is_valid(settings, first.maximum)) {
-        if (passes.lane() == 0) problem.token.set(number, first.winner);
-        return;
-      }
-      first.winner = -1;  // Now it is a constant, which takes no register.
-    }
+    const Noise noise = problem.noise_of(number, settings);
+    first = passes.draw_in_one_pass(noise, settings.temperature, is_first);
   }
   StreamedRow row(passes, first);
-  Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
+  return Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
+}
+
+template <class Source, Task kTask>
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    sample_rows(const __grid_constant__ SettingsSources sources, const ClusterLaunch launch,
+                const __grid_constant__ Problem problem) {
+  Block block(static_shared().warps);
+  if constexpr (kTask == Task::kSample || kTask == Task::kRandomSample) {
+    sample_row<Source, kTask>(sources, launch, problem, Cluster::number(), block, true);
+  } else {
+    if (launch.precedes_ours) let_next_kernel_start();
+    Walk walk(problem, Cluster::number());
+    int32_t token;
+    do {
+      token =
+          sample_row<Source, kTask>(sources, launch, problem, walk.row(), block, walk.is_at_root());
+    } while (problem.parents && walk.follow(token, block));
+  }
 }
 
 template <class Source>

@@ -10,8 +10,13 @@ struct ReadAhead {
   uint32_t rows, bytes;
 };
 
+struct ClusterLaunch {
+  ReadAhead read_ahead;
+  bool precedes_ours;  // see Launcher
+};
+
 struct ClusterKernel {
-  const void* function;  // takes SettingsSources, a Problem and a ReadAhead
+  const void* function;  // takes SettingsSources, a ClusterLaunch and a Problem
   uint32_t shared_bytes_per_thread;
 };
 

@@ -60,7 +60,7 @@ Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
   if (overrides.block_threads) {
     shape.block_threads = std::min<int32_t>(overrides.block_threads, limits.block_threads);
   }
-  Launch launch = {problem.batch.rows, uint32_t(shape.cluster_blocks),
+  Launch launch = {problem.batch.rows / Walk::nodes(problem), uint32_t(shape.cluster_blocks),
                    uint32_t(shape.block_threads),
                    shape.block_threads * kernel.shared_bytes_per_thread};
   JAX_SAMPLE_TRY(fit_cluster(kernel.function, launch));
@@ -68,9 +68,10 @@ Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
     launch.blocks_y = overrides.cluster_blocks;
   shape.cluster_blocks = launch.blocks_y;
   launch.clustered = launch.blocks_y > 1;
-  return launcher.launch("launching the fused kernel", kernel.function, launch,
-                         SettingsSources::of(problem),
-                         choose_read_ahead(problem, row_bytes, shape, limits), problem);
+  return launcher.launch(
+      "launching the fused kernel", kernel.function, launch, SettingsSources::of(problem),
+      ClusterLaunch{choose_read_ahead(problem, row_bytes, shape, limits), launcher.precedes_ours},
+      problem);
 }
 
 }  // namespace jax_sample::cuda

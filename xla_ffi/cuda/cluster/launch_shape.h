@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
+#include "core/tree.h"
 #include "cuda/cluster/kernel.h"
+#include "cuda/tuning.h"
 
 namespace jax_sample::cuda {
 
@@ -37,18 +39,17 @@ inline Work likely_work(const Problem& p) {
                                                                         : Work::kDense;
 }
 
-// The figures come from a sweep of all shapes on an H100, over the benchmark's grid.
 inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
                                        const DeviceLimits& device) {
-  const int64_t rows = p.batch.rows, sms = device.sms;
-  // A short row has too little work to share among more threads.
-  // But while the chip has room, a longer list spares it rounds of radix selection.
-  if (p.vocab.size <= 2048 && p.top_n() <= 128) {
+  using namespace tuning;
+  const int64_t rows = p.batch.rows / Walk::nodes(p), sms = device.sms;
+  // While the chip has room, a longer list spares a short row rounds of radix selection.
+  if (p.vocab.size <= kMostOneBlockVocab && p.top_n() <= kMostOneBlockTopN) {
     return {p.vocab.size > 128 && rows <= sms ? 256 : 128, 1};
   }
   const Work work = likely_work(p);
   const bool sparse = work == Work::kSparse, many_rows = rows > sms;
-  const bool long_rows = row_bytes > 256 << 10, lists = p.top_k || p.task != Task::kSample;
+  const bool long_rows = row_bytes > kLongRow, lists = p.top_k || p.task != Task::kSample;
   // The short list holds one token a thread, and ties can treble what it has to take.
   const bool long_list =
       sparse ? p.top_k || (p.top_tokens && !p.key) : work == Work::kDense && lists && many_rows;
@@ -66,22 +67,24 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   // To occupy idle SMs:
   split_while([&](int64_t blocks) {
     const int64_t threads = 2 * blocks * shape.block_threads;
-    return rows * threads <= sms * (sparse ? 512 : 1024) &&
-           row_bytes / threads >= (sparse ? 32 : 16);
+    return rows * threads <= sms * (sparse ? kSparseThreadsPerSm : kDenseThreadsPerSm) &&
+           row_bytes / threads >= (sparse ? kSparseBytesPerThread : kDenseBytesPerThread);
   });
   // To even out the load:
-  if (!sparse && !many_rows) split_while([&](int n) { return n < 8 && row_bytes > 128 << 10; });
-  if (work == Work::kOnePass) split_while([&](int n) { return n < 2 && row_bytes > 32 << 10; });
+  if (!sparse && !many_rows) split_while([&](int n) { return n < 8 && row_bytes > kLargeRow; });
+  if (work == Work::kOnePass) split_while([&](int n) { return n < 2 && row_bytes > kMediumRow; });
   // To stay in L2 between passes:
   if (work == Work::kDense) {
-    split_while([&](int n) { return row_bytes / n > (long_list ? 256 << 10 : 64 << 10); });
+    split_while([&](int n) {
+      return row_bytes / n > (long_list ? kCachedShareOfLargeBlock : kCachedShare);
+    });
   }
 
-  if (device.cluster_blocks == 1 && row_bytes > 32 << 10) {
+  if (device.cluster_blocks == 1 && row_bytes > kMediumRow) {
     // Without clusters, only a larger block can do any of that.
     if (!sparse) shape.block_threads = 512;
     if (!many_rows) shape.block_threads = 1024;
-  } else if (sparse && !many_rows && 2 * rows > sms && row_bytes > 32 << 10) {
+  } else if (sparse && !many_rows && 2 * rows > sms && row_bytes > kMediumRow) {
     shape = {long_rows ? 1024 : 512, 1};  // an SM a row, with nothing to exchange
   } else if (!sparse && long_rows && 2 * rows * shape.cluster_blocks <= sms) {
     shape.block_threads = 512;
@@ -96,9 +99,9 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
 // half a wave later can be on their way to L2 by then.
 inline ReadAhead choose_read_ahead(const Problem& p, int64_t row_bytes, LaunchShape shape,
                                    const DeviceLimits& device) {
-  const bool pays = likely_work(p) == Work::kSparse && row_bytes <= 128 << 10 &&
+  const bool pays = likely_work(p) == Work::kSparse && row_bytes <= tuning::kLargeRow &&
                     shape.cluster_blocks == 1 && device.cluster_blocks > 1;
-  if (!pays || p.logits.axes != p.batch.all_axes) return {};
+  if (!pays || p.parents || p.logits.axes != p.batch.all_axes) return {};
   const int64_t wave = device.sms * 1024 / shape.block_threads;
   if (p.batch.rows <= wave) return {};
   const int64_t bytes = std::clamp<int64_t>(row_bytes - 16, 0, 128 * shape.block_threads);

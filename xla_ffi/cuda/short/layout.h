@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/tuning.h"
+
 namespace jax_sample::cuda {
 
 // An octet is this many consecutive tokens. A row's octets go to its lanes in turn.
@@ -24,10 +26,10 @@ struct ShortLayout {
   // Every lane repeats the Rule's own steps, so a row takes as few as it can, unless the batch
   // would then leave the chip idle. `least_lanes` overrides that exception if it is not 0.
   ShortLayout(int64_t rows, int32_t vocab, int64_t least_lanes) : log2_lanes(0) {
-    constexpr int64_t kLanesOfBusyChip = 1 << 16;
     octets = (vocab - 1) / kOctet + 1;
     const auto too_few = [&](int64_t lanes) {
-      return least_lanes ? lanes < least_lanes : octets > 1 && rows * lanes < kLanesOfBusyChip;
+      return least_lanes ? lanes < least_lanes
+                         : octets > 1 && rows * lanes < tuning::kLanesOfBusyChip;
     };
     while (log2_lanes < 5 && (octets > kUsualOctets || too_few(1 << log2_lanes))) {
       ++log2_lanes, octets = (octets + 1) / 2;

@@ -124,6 +124,7 @@ Status SortPlan::run(const Problem& problem, Workspace workspace, const Launcher
     return invalid_argument("the plan was created for another shape or type");
   }
   if (has_edits(problem)) return invalid_argument("the sort takes no bias and no penalties");
+  if (problem.parents.width != kAbsent) return invalid_argument("the sort walks no tree");
   if (workspace.bytes < workspace_size()) {
     return invalid_argument("the workspace has ", workspace.bytes, " bytes, and the plan needs ",
                             workspace_size());

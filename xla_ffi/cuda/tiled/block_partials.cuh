@@ -2,18 +2,17 @@
 // at work, that takes less time than finding out which tokens could be left out.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/tile.cuh"
 #include "cuda/tiled/draw_params.cuh"
-#include "cuda/tiled/early_launch.cuh"
+#include "cuda/tuning.h"
 
 namespace jax_sample::cuda {
 
-// The kernel is chosen for up to this many tiles an SM. Told of that, the compiler spends registers
-// on running a thread's hashes side by side.
-constexpr int kMostTilesPerSm = 7;
-
+// Told how few tiles an SM gets, the compiler spends registers on running a thread's hashes side by
+// side.
 template <class Source, Task kTask>
-__global__ void __launch_bounds__(kPartialThreads, kMostTilesPerSm)
+__global__ void __launch_bounds__(kPartialThreads, tuning::kMostUnprunedTiles)
     block_partials(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
   let_next_kernel_start();

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/any_logits.h"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/plain_score.cuh"
 #include "cuda/common/tile.cuh"
-#include "cuda/tiled/early_launch.cuh"
 #include "cuda/tiled/partial.cuh"
 
 namespace jax_sample::cuda {
@@ -49,7 +49,6 @@ class FewTilesRow {
 
 static __global__ void __launch_bounds__(kFewTilesThreads)
     score_few_tiles(const TileGrid grid, const __grid_constant__ Problem problem) {
-  let_next_kernel_start();
   const uint32_t number = blockIdx.x * kFewTilesThreads + threadIdx.x;
   if (number >= problem.batch.rows) return;
   const Settings settings = plain_score_settings(problem, number);

@@ -6,7 +6,7 @@
 
 #include "cuda/common/softmax.cuh"
 #include "cuda/common/tile.cuh"
-#include "cuda/dispatch.h"
+#include "cuda/tuning.h"
 
 namespace jax_sample::cuda {
 
@@ -41,7 +41,7 @@ class WarpList {
 template <uint32_t kThreads, class Source, class Emit>
 JAX_SAMPLE_INLINE void list_from_tiles(const Source& row, const SoftmaxPartial* partials,
                                        uint32_t tiles, int32_t count, Emit emit) {
-  static_assert(kMostTiledTopN <= kWarp);
+  static_assert(tuning::kMostTiledTopN <= kWarp);
   using SortKey = SortKeyOf<float>;
   using Tile = WarpTile<Source>;
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/rule.h"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/tiled/draw_params.cuh"
-#include "cuda/tiled/early_launch.cuh"
 #include "cuda/tiled/tiled_row.cuh"
 
 namespace jax_sample::cuda {

@@ -13,6 +13,10 @@ namespace jax_sample::cuda {
 Status launch_tiled_draw(const Problem& problem, const Workspaces& workspaces,
                          LaunchOverrides overrides, const Launcher& launcher);
 
+// Only the first of the tiled softmax's kernels, for a caller that reduces the partials itself.
+Status launch_softmax_partials(const Problem& problem, const Workspaces& workspaces,
+                               LaunchOverrides overrides, const Launcher& launcher);
+
 Status launch_tiled_softmax(const Problem& problem, const Workspaces& workspaces,
                             LaunchOverrides overrides, const Launcher& launcher);
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/settings.h"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/common/tile.cuh"
-#include "cuda/tiled/early_launch.cuh"
 #include "cuda/tiled/partial.cuh"
 
 namespace jax_sample::cuda {
@@ -13,11 +13,11 @@ constexpr uint32_t kSoftmaxWarps = 4;
 
 // How many of this lane's tokens are `token` itself or rank before it.
 template <class Source>
-JAX_SAMPLE_INLINE uint32_t count_through(const WarpTile<Source>& tile, int32_t start, float logit,
-                                         int32_t token) {
+JAX_SAMPLE_INLINE uint32_t count_through(const WarpTile<Source>& tile, bool is_uncapped,
+                                         int32_t start, float logit, int32_t token) {
   // Ties count in a tile that lies before the token, and do not in one that lies after it.
   const SortKeyOf<float> key = Order<float>::sort_key(logit, token);
-  if (Source::kPlain && uint32_t(token - start) >= kTileTokens) {
+  if (is_uncapped && uint32_t(token - start) >= kTileTokens) {
     return __popc(tile.marks(start < token ? logit : Order<float>::value_above(key)));
   }
   uint32_t count = 0;
@@ -44,9 +44,9 @@ JAX_SAMPLE_INLINE void add_ranks(const Problem& problem, uint32_t number, const 
 #pragma unroll 1
     for (uint32_t left = __ballot_sync(kAllLanes, own_logit <= maximum); left; left &= left - 1) {
       const int lane = __ffs(left) - 1;
-      const uint32_t count =
-          warp_reduce<Sum>(count_through(tile, start, __shfl_sync(kAllLanes, own_logit, lane),
-                                         __shfl_sync(kAllLanes, own_token, lane)));
+      const uint32_t count = warp_reduce<Sum>(count_through(
+          tile, row.transform.is_identity(), start, __shfl_sync(kAllLanes, own_logit, lane),
+          __shfl_sync(kAllLanes, own_token, lane)));
       if (warp_lane() == 0) atomicAdd(ranks + first + lane, count);
     }
   }

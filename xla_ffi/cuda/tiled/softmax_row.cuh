@@ -3,7 +3,7 @@
 
 #include "core/rule.h"
 #include "cuda/common/cdf.cuh"
-#include "cuda/tiled/early_launch.cuh"
+#include "cuda/common/early_launch.cuh"
 #include "cuda/tiled/first_tokens.cuh"
 #include "cuda/tiled/tiled_row.cuh"
 
@@ -60,7 +60,6 @@ template <class Source, bool kTokenOnly>
 __global__ void __launch_bounds__(kSoftmaxRowThreads, 8)
     reduce_softmaxes(const TileGrid grid, const __grid_constant__ Problem problem) {
   __shared__ ReduceStorage storage;
-  let_next_kernel_start();
   const uint32_t number = blockIdx.x;
   Settings settings;
   Source logits;

@@ -7,8 +7,8 @@
 // raise that as they find better scores. A low threshold costs time, and changes no result.
 #pragma once
 
+#include "cuda/common/early_launch.cuh"
 #include "cuda/tiled/draw_params.cuh"
-#include "cuda/tiled/early_launch.cuh"
 #include "cuda/tiled/tile_queue.cuh"
 
 namespace jax_sample::cuda {

@@ -1,166 +1,97 @@
-// The kernels that follow the rows' statistics: one finds where each sequence stops, one goes over
-// that position's row tile by tile, and one writes the tokens.
+// The kernels that follow the rows' statistics. One finds where each sequence stops, one goes over
+// that position's row tile by tile, and one writes the tokens. Block verification has two before.
 #pragma once
 
-#include <new>
-
-#include "core/residual.h"
+#include "core/block_rule.h"
 #include "cuda/common/cdf.cuh"
-#include "cuda/common/tile.cuh"
-#include "cuda/tiled/early_launch.cuh"
-#include "cuda/tiled/tile_queue.cuh"
+#include "cuda/verify/draw_in_tile.cuh"
+#include "cuda/verify/statistics.cuh"
+#include "cuda/verify/weigh_tile.cuh"
 
 namespace jax_sample::cuda {
 
 constexpr uint32_t kMostSequenceThreads = 512, kResidualWarps = 4;
 static_assert(sizeof(Residual) <= sizeof(SequenceState::residual));
 
-// A warp's share of a row: those tokens of a tile that have a bit in `marks`.
-struct TileShare {
-  uint32_t tile, marks = ~0u;
-};
-
-// Drops the queued tokens whose noise cannot take them to `score`, which are nearly all, and
-// returns how many are left.
-template <class Source>
-JAX_SAMPLE_INLINE uint32_t drop_losers(const Draw draw, const Source& row, uint32_t start,
-                                       float score, TileQueue& queue, uint32_t count) {
-  constexpr int kRun = 4;  // Hashes that run side by side hide each other's latency.
-  const auto* const tile = opaque(row.data + start);
-  uint32_t passed = 0;
-#pragma unroll 1
-  for (uint32_t first = warp_lane(); first - warp_lane() < count; first += kRun * kWarp) {
-    uint32_t places[kRun];
-    float stored[kRun];
-#pragma unroll
-    for (int at = 0; at < kRun; ++at) {
-      places[at] = queue.places[min(first + at * kWarp, count - 1)];
-      stored[at] = widen(tile[places[at]]);
-    }
-    if (!row.transform.is_identity()) {
-#pragma unroll
-      for (float& logit : stored) logit = row.transform(logit);
-    }
-    uint32_t passes = 0;
-#pragma unroll
-    for (int at = 0; at < kRun; ++at) {
-      const float u = draw.noise.uniform(start + places[at]);
-      passes |= draw.may_reach(score, stored[at], float(bit_cast<int32_t>(draw.noise.tail(u))))
-                << at;
-    }
-    if (__builtin_expect(!__any_sync(kAllLanes, passes), true)) continue;
-    __syncwarp();
-#pragma unroll
-    for (int at = 0; at < kRun; ++at) {
-      const bool stays = passes >> at & 1 && first + at * kWarp < count;
-      const uint32_t lanes = __ballot_sync(kAllLanes, stays);
-      if (stays) queue.places[passed + __popc(lanes & ((1u << warp_lane()) - 1))] = places[at];
-      passed += __popc(lanes);
-    }
-  }
-  __syncwarp();
-  return passed;
-}
-
-// Queues the tokens that `cut` keeps, and a few more, and returns their number. For a Gumbel draw
-// it leaves out most of those that cannot reach `score`.
-template <class Stored>
-JAX_SAMPLE_INLINE uint32_t queue_tile(const Verification& v, const Residual& residual,
-                                      TileShare share, SortKeyOf<float> cut, float score,
-                                      TileQueue& queue) {
-  using Tile = WarpTile<LogitSource<Stored, OptionalSoftCap>>;
-  const auto row = residual.target.unedited().as<Stored>();
-  const Edits& edits = residual.target.edits();
-  const uint32_t start = share.tile * kTileTokens;
-  const uint32_t edited = edits.count ? Tile::marks_in(edits.bits(), start) & share.marks : 0;
-  const float least = row.transform.stored_threshold(Order<float>::value(cut));
-  const uint32_t marks = Tile::by_index(row, share.tile).marks(least) & share.marks & ~edited;
-  uint32_t count = queue.fill<Tile>(marks, /*may_take_all=*/false);
-  if (!v.tile_weights) count = drop_losers(residual, row, start, score, queue, count);
-  if (!edits.count) return count;
-
-  // An edit may have raised the stored logit, so all the edited tokens are queued.
-  const uint32_t own = __popc(edited), through_mine = warp_inclusive_sum(own);
-  uint16_t* next = queue.places + count + (through_mine - own);
-#pragma unroll 1
-  for (uint32_t left = edited; left; left &= left - 1) *next++ = Tile::place_of_first(left);
-  __syncwarp();
-  return count + __shfl_sync(kAllLanes, through_mine, kWarp - 1);
-}
-
-// A warp's work on one tile. A Gumbel draw raises the sequence's best candidate. Other warps do
-// that meanwhile, which changes how much this one can skip, and not which candidate is the best.
-JAX_SAMPLE_INLINE void draw_in_tile(const Verification& v, uint32_t number,
-                                    const Residual& residual, TileShare share, TileQueue& queue) {
-  const uint32_t tile = share.tile;
-  auto* shared_best = reinterpret_cast<unsigned long long*>(&v.states[number].best);
-  const Candidate known = __shfl_sync(kAllLanes, __ldcv(shared_best), 0);
-  const bool cdf = v.tile_weights;
-  const SortKeyOf<float> cut =
-      cdf ? residual.target.cut() : max(residual.target.cut(), residual.reach(Draw::score(known)));
-  const auto fill = [&](auto stored) {
-    return queue_tile<decltype(stored)>(v, residual, share, cut, Draw::score(known), queue);
-  };
-  const uint32_t count = v.target.type == LogitType::kFloat32   ? fill(float{})
-                         : v.target.type == LogitType::kFloat16 ? fill(Float16{})
-                                                                : fill(BFloat16{});
-  if (count == 0 && !cdf) return;
-  Candidate best = known;
-  Weight weight = 0;
-#pragma unroll 1
-  for (uint32_t at = warp_lane(); at < count; at += kWarp) {
-    const int32_t token = tile * kTileTokens + queue.places[at];
-    const float logit = residual.target.kept_logit(token);
-    if (cdf) {
-      weight += residual.weight(logit, token);
-    } else {
-      best = residual.consider(best, logit, token);
-    }
-  }
-  best = warp_reduce<Max>(best), weight = warp_reduce<Sum>(weight);
-  if (warp_lane() != 0) return;
-  if (cdf) v.tile_weights[uint64_t(number) * v.tiles + tile] = weight;
-  if (best > known) atomicMax(shared_best, best);
-}
-
-// One warp does this for its block, with a position in each lane. The last is never accepted.
-JAX_SAMPLE_INLINE void find_stop(const Verification& v, SequenceState& state) {
-  const Sequence sequence(v, blockIdx.x);
-  const Noise noise = opaque(sequence.last_draws_noise());  // That keeps it before the wait.
-#pragma unroll 1
-  for (uint32_t at = warp_lane();; at += kWarp) {
-    Position position(sequence, min(at, sequence.length()));
-    wait_for_last_kernel();
-    const Position::Verdict verdict = position.judge();
-    const uint32_t stopping = __ballot_sync(kAllLanes, verdict != Position::Verdict::kAccepted);
-    if (warp_lane() + 1 == __ffs(stopping)) {
-      state.stop = verdict == Position::Verdict::kStop ? int32_t(at) : -1;
-      new (state.residual) Residual(position, noise);
-    }
-    if (stopping) return;
-  }
-}
-
 JAX_SAMPLE_INLINE void copy_state(const SequenceState& from, SequenceState& to) {
   if (threadIdx.x >= sizeof from / sizeof(uint4)) return;
   reinterpret_cast<uint4*>(&to)[threadIdx.x] = reinterpret_cast<const uint4*>(&from)[threadIdx.x];
 }
 
+// A block's first warp judges the positions, a lane each. Meanwhile the others finish the rows.
+// visit(position, its number, its verdict) returns whether the warp has seen enough.
+template <class Visit>
+JAX_SAMPLE_INLINE void judge_positions(const Sequence& sequence, LeftPartials left, Visit visit) {
+  const Verification& v = sequence.verification();
+  const uint32_t length = sequence.length();
+  const auto meet = [] {
+    wait_for_last_kernel();
+    asm volatile("barrier.sync 1;" ::: "memory");
+  };
+  if (threadIdx.x >= kWarp) {
+    const uint32_t targets = left.target ? length + 1 : 0,
+                   rows = targets + (left.draft ? length : 0);
+#pragma unroll 1
+    for (uint32_t at = threadIdx.x / kWarp - 1; at < rows; at += blockDim.x / kWarp - 1) {
+      const bool is_target = at < targets;
+      finish_statistics(is_target ? v.target : v.draft, is_target ? left.target : left.draft,
+                        is_target ? sequence.target_row(at) : sequence.draft_row(at - targets));
+    }
+    return meet();
+  }
+#pragma unroll 1
+  for (uint32_t first = 0; first <= length; first += kWarp) {
+    Position position(sequence, min(first + warp_lane(), length));
+    if (first == 0) meet();
+    const Position::Verdict verdict = position.judge();
+    if (visit(position, first + warp_lane(), verdict)) return;
+  }
+}
+
 // A block a sequence.
 __global__ void __launch_bounds__(kMostSequenceThreads, 1)
-    find_stops(const __grid_constant__ Verification v) {
+    find_doubts(const __grid_constant__ Verification v, LeftPartials left) {
+  let_next_kernel_start();
+  const Sequence sequence(v, blockIdx.x);
+  const BlockRule rule(sequence);
+  judge_positions(sequence, left, [&](const Position& position, uint32_t at, Position::Verdict) {
+    if (at <= sequence.length()) rule.record(at, position);
+    return false;
+  });
+  __syncwarp();
+  if (threadIdx.x == 0) v.states[blockIdx.x].stop = rule.find_doubts();
+}
+
+// A block a sequence.
+__global__ void __launch_bounds__(kMostSequenceThreads, 1)
+    find_stops(const __grid_constant__ Verification v, LeftPartials left) {
   __shared__ ReduceStorage storage;
   __shared__ SequenceState state;
   Block block(storage);
   let_next_kernel_start();
-  if (threadIdx.x < kWarp) find_stop(v, state);
-  wait_for_last_kernel();
+  const Sequence sequence(v, blockIdx.x);
+  const Noise noise = opaque(sequence.last_draws_noise());  // That keeps it before the wait.
+  judge_positions(
+      sequence, left, [&](const Position& position, uint32_t at, Position::Verdict verdict) {
+        bool stops = verdict != Position::Verdict::kAccepted;  // The last position always does.
+        if (v.by_block) {
+          const auto weight = [](const SequenceState& doubt) { return doubt.best; };
+          stops = at == BlockRule(sequence).stop(v.states[blockIdx.x].stop, weight);
+        }
+        const uint32_t stopping = __ballot_sync(kAllLanes, stops);
+        if (warp_lane() + 1 == __ffs(stopping)) {
+          state.stop = verdict == Position::Verdict::kInvalid ? -1 : int32_t(at);
+          Residual* const residual = new (state.residual) Residual(position, noise);
+          if (v.by_block) residual->scale_target_by(v.positions[sequence.target_row(at)].survival);
+        }
+        return stopping != 0;
+      });
   __syncthreads();
 
   // Likely tokens crowd at the start of a row. Their best score lets the tiles skip most others.
   Candidate best = Residual::worst();
   if (state.stop >= 0 && !v.tile_weights) {
-    const Residual& residual = *reinterpret_cast<const Residual*>(state.residual);
+    const Residual& residual = BlockRule::residual_of(state);
     best = residual.consider(best, residual.target.kept_logit(threadIdx.x), threadIdx.x);
   }
   best = block.reduce<Max>(best);
@@ -169,31 +100,56 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 1)
   copy_state(state, v.states[blockIdx.x]);
 }
 
-// The warps of `sequence_blocks` blocks share the tiles of one sequence, each of which is cut into
-// 2^`log2_shares` shares.
+// The warps of `state_blocks` blocks share the tiles of one state, in `parts` parts. This calls
+// visit(residual, part) for each that is this warp's.
+template <class Visit>
+JAX_SAMPLE_INLINE void for_each_part(const SequenceState& stored, uint32_t state_blocks,
+                                     uint32_t parts, Visit visit) {
+  let_next_kernel_start();
+  wait_for_last_kernel();
+  // In shared memory it takes no registers, and one load replaces the chain that made it.
+  __shared__ SequenceState state;
+  copy_state(stored, state);
+  __syncthreads();
+  if (state.stop < 0) return;
+  // The shuffle tells the compiler that all lanes agree.
+  const uint32_t warp =
+      blockIdx.x % state_blocks * kResidualWarps + __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+#pragma unroll 1
+  for (uint32_t at = warp; at < parts; at += state_blocks * kResidualWarps)
+    visit(BlockRule::residual_of(state), at);
+}
+
+// Each tile is cut into 2^`log2_shares` shares.
 __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
     draw_in_tiles(const __grid_constant__ Verification v, uint32_t sequence_blocks,
                   uint32_t log2_shares) {
   __shared__ TileQueue queues[kResidualWarps];
-  let_next_kernel_start();
-  const uint32_t number = blockIdx.x / sequence_blocks;
-  wait_for_last_kernel();
+  SequenceState& state = v.states[blockIdx.x / sequence_blocks];
+  for_each_part(state, sequence_blocks, v.tiles << log2_shares,
+                [&](const Residual& residual, uint32_t at) {
+                  const uint32_t bits = 32 >> log2_shares;
+                  const TileShare share = {at >> log2_shares, ~0u >> (32 - bits) << at * bits % 32};
+                  draw_in_tile(state, residual, share, queues[threadIdx.x / kWarp]);
+                });
+}
 
-  // In shared memory it takes no registers, and one load replaces the chain that made it.
-  __shared__ SequenceState state;
-  copy_state(v.states[number], state);
-  __syncthreads();
-  if (state.stop < 0) return;
-  const Residual& residual = *reinterpret_cast<const Residual*>(state.residual);
-  // The shuffle tells the compiler that all lanes agree.
-  const uint32_t warp = blockIdx.x % sequence_blocks * kResidualWarps +
-                        __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-#pragma unroll 1
-  for (uint32_t at = warp; at < v.tiles << log2_shares; at += sequence_blocks * kResidualWarps) {
-    const uint32_t bits = 32 >> log2_shares;
-    const TileShare share = {at >> log2_shares, ~0u >> (32 - bits) << at * bits % 32};
-    draw_in_tile(v, number, residual, share, queues[warp % kResidualWarps]);
-  }
+// This weighs the residuals in doubt, which are at positions 1 to K - 1, or else each tile of those
+// of the last draws.
+__global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
+    weigh_tiles(const __grid_constant__ Verification v, uint32_t state_blocks, bool of_doubts) {
+  const uint32_t number = blockIdx.x / state_blocks, doubts = v.draft_tokens.width - 1;
+  SequenceState& state =
+      of_doubts ? v.positions[number + number / doubts * 2 + 1].doubt : v.states[number];
+  for_each_part(state, state_blocks, v.tiles, [&](const Residual& residual, uint32_t tile) {
+    const Weight weight = weigh_tile(residual, tile);
+    if (warp_lane() != 0) return;
+    if (of_doubts) {
+      atomicAdd(reinterpret_cast<unsigned long long*>(&state.best), weight);
+    } else {
+      v.tile_weights[uint64_t(number) * v.tiles + tile] = weight;
+    }
+  });
 }
 
 // A block a sequence.
@@ -208,7 +164,7 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 2)
   const int32_t stop = __ldcv(&state->stop);
   if (stop < 0) return sequence.write(stop, -1, threadIdx.x, blockDim.x);
 
-  const Weight* tile_weights = v.tile_weights + uint64_t(number) * v.tiles;
+  Weight* const tile_weights = v.tile_weights + uint64_t(number) * v.tiles;
   const auto weigh = [&](const TileBins& bins) {
     Weight weight = 0;
 #pragma unroll 1
@@ -230,7 +186,12 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 2)
     residual.ignore_draft();
 #pragma unroll 1
     for (uint32_t tile = threadIdx.x / kWarp; tile < v.tiles; tile += blockDim.x / kWarp) {
-      draw_in_tile(v, number, residual, {tile}, queues[threadIdx.x / kWarp]);
+      if (v.tile_weights) {
+        const Weight weight = weigh_tile(residual, tile);
+        if (warp_lane() == 0) tile_weights[tile] = weight;
+      } else {
+        draw_in_tile(*state, residual, {tile}, queues[threadIdx.x / kWarp]);
+      }
     }
     __syncthreads();
   }

@@ -1,6 +1,8 @@
 // From Hopper on, a kernel can start while the last one still runs, and wait for it only once it
 // needs its results. That hides most of its launch. A kernel that starts early must wait before it
 // ends, so that whatever waits for it has also waited for all earlier kernels.
+//
+// A call's last kernel never lets the next one start; see Launcher::precedes_ours.
 #pragma once
 
 #include "core/portable.h"
