@@ -55,7 +55,7 @@ class Request(NamedTuple):
     kind: Kind = "filtered"
     top_n: int = 0
     num_scored: Any = 0
-    # `verify_draft`'s K + 1 or a tree's N, the method, and the `soft_cap` and `vocab_size` of its draft.
+    # A draft's K + 1 or a tree's N, the method, and the draft's own `soft_cap` and `vocab_size`.
     num_positions: Any = 0
     by_block: bool = False
     draft_soft_cap: float | None = None

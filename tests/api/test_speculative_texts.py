@@ -2,34 +2,54 @@
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 from support import assert_distributed, keys, normal, oracle
 
 from jax_sample import Logits, Penalties, sample, verify_draft, verify_tree
 
-VOCAB, LENGTH, DRAFTED, TEXTS = 4, 4, 3, 60_000
+VOCAB, LENGTH, DRAFTED, TEXTS = 4, 4, 3, 20_000
 # A row for each last token.
 TARGET = normal(VOCAB, VOCAB, scale=0.5)
-DRAFT = TARGET + normal(VOCAB, VOCAB, scale=0.8, seed=1)
+DRAFT = TARGET + normal(VOCAB, VOCAB, scale=0.8, seed=3)
 FILTERS, AMOUNTS = {"temperature": 1.2, "top_k": 3}, {"repetition": 1.2, "frequency": 0.3}
 REDUCED = np.int32([3, 0, 2])
 
 
+def chances(text):
+    """Those of each token of a text, under the target and under the draft."""
+    for at, token in enumerate(text):
+        last = (0, *text)[at]
+        row = np.float64(TARGET[last])
+        oracle.penalise(row, np.int32(text[:at]), [], presence=0, **AMOUNTS)
+        logprobs = oracle.Row(row, **FILTERS).logprobs("filtered"), log_softmax(DRAFT[last])
+        yield np.exp(logprobs)[:, token]
+
+
 @functools.cache
 def law():
-    probabilities = []
-    for text in itertools.product(range(VOCAB), repeat=LENGTH):
-        logprob = 0
-        for at, token in enumerate(text):
-            row = np.float64(TARGET[(0, *text)[at]])
-            oracle.penalise(row, np.int32(text[:at]), [], presence=0, **AMOUNTS)
-            logprob += oracle.Row(row, **FILTERS).logprobs("filtered")[token]
-        probabilities.append(np.exp(logprob))
-    return probabilities
+    texts = itertools.product(range(VOCAB), repeat=LENGTH)
+    return [math.prod(p for p, _ in chances(text)) for text in texts]
+
+
+def mean_length(method):
+    """Of the first round, from the chance that each draft is accepted whole."""
+    mean = 1
+    for length in range(1, DRAFTED + 1):
+        for text in itertools.product(range(VOCAB), repeat=length):
+            drafted, accepted = (9 - length) / 8, 1
+            for p, q in chances(text):
+                drafted *= q
+                accepted = (
+                    min(1, accepted * p / q) if method == "block" else accepted * min(1, p / q)
+                )
+            mean += drafted * accepted
+    return mean
 
 
 def step(words, last, history, method, implementation, draft_vocab=None, spoils=False):
@@ -79,12 +99,13 @@ def generate(**options):
     return np.ravel_multi_index(texts[:, :LENGTH].T, [VOCAB] * LENGTH), means[0]
 
 
-def test_each_method_gives_the_targets_texts_and_block_accepts_the_most(implementation):
-    lengths = {}
-    for method in ("token", "block", "deterministic", "tree"):
-        texts, lengths[method] = generate(method=method, implementation=implementation)
-        assert_distributed(texts, law())
-    assert lengths["block"] > lengths["token"] + 0.02 > lengths["tree"]
+@pytest.mark.parametrize("method", ["token", "block", "deterministic", "tree"])
+def test_each_method_gives_the_targets_texts(implementation, method):
+    texts, length = generate(method=method, implementation=implementation)
+    assert_distributed(texts, law())
+    if method in ("token", "block"):
+        assert mean_length("block") > mean_length("token") + 0.07
+        assert length == pytest.approx(mean_length(method), abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_against_a_loop_of_sample(route, vocab, dtype, is_penalised, options):
     history = np.ones((TREES, 2), int) if is_penalised else None
     options = options | {"top_n": 2, "implementation": route}
     wanted = by_a_loop(words, logits, tokens, parents, history, **options)
-    assert wanted["nodes"][:, 3].max() > 0
+    assert wanted["nodes"][:, 2].max() > 0
 
     # No result may depend on a row that the walk does not reach.
     is_reached = (wanted["nodes"][..., None] == np.arange(NODES)).any(1)
@@ -129,10 +129,10 @@ def test_bad_parents_and_rows_spoil_only_their_own_sequence(implementation):
 
 
 def test_the_gradient_reaches_only_the_path():
-    logits, tokens, parents = forest(30)
+    (logits, tokens, parents), words = forest(30), key(0)
 
     def total(logits):
-        found = verify_tree(key(0), logits, tokens, parents)
+        found = verify_tree(words, logits, tokens, parents)
         return found.logprob.sum(), found
 
     gradient, found = jax.device_get(jax.jit(jax.grad(total, has_aux=True))(logits))

@@ -1,7 +1,7 @@
 include_directories(${PROJECT_SOURCE_DIR}/xla_ffi)
 
 if(TARGET cuda_kernels)
-  add_executable(plans_test plans_test.cc short_rows_test.cc soft_cap_check.cu)
+  add_executable(plans_test plans_test.cc early_reader.cu short_rows_test.cc soft_cap_check.cu)
   target_link_libraries(plans_test PRIVATE cuda_kernels cpu_kernels)
 endif()
 

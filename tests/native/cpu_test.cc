@@ -58,9 +58,12 @@ static void test_steps(Checks& checks) {
           test_lists_in_any_order(checks, CpuRunner{}, type, task, 22, vocab, ++seed);
         const CpuRunner baseline = {cpu::instruction_sets().front().loops};
         ++seed;
-        checks.expect_same(run_verification(checks, CpuRunner{}, type, 30, vocab, seed),
-                           run_verification(checks, baseline, type, 30, vocab, seed),
-                           "a verification on two instruction sets", {});
+        for (const bool by_block : {false, true}) {
+          checks.expect_same(run_verification(checks, CpuRunner{}, type, 30, vocab, seed, by_block),
+                             run_verification(checks, baseline, type, 30, vocab, seed, by_block),
+                             "a verification on two instruction sets", {});
+        }
+        if (task != Task::kSample) test_trees(checks, CpuRunner{}, type, task, 11, vocab, ++seed);
       }
     }
   }

@@ -9,6 +9,7 @@
 #include "cpu_runner.h"
 #include "cuda/verify/launch.h"
 #include "cuda_job.h"
+#include "early_reader.h"
 #include "short_rows_test.h"
 #include "soft_cap_check.h"
 #include "step_cases.h"
@@ -166,16 +167,22 @@ void test_steps(Checks& checks, LogitType type, cuda::LaunchOverrides shape, boo
       test_edits(checks, runner, type, task, rows, vocab, seed % 5 ? 400 << seed % 3 : 0, seed);
       if (task != Task::kSample)
         test_lists_in_any_order(checks, runner, type, task, kStyles, vocab, ++seed);
-      const Results got = run_verification(checks, runner, type, rows / 2, vocab, ++seed);
-      const Results wanted = run_verification(checks, CpuRunner{}, type, rows / 2, vocab, seed);
-      // The two kinds of hardware round differently. In a long, flat row that often moves a cdf
-      // draw to a neighbouring token. Anything else takes a close call, which is rare.
-      int far = 0;
-      for (size_t at = 0; at < got[0].size(); ++at) {
-        far += std::abs(int32_t(got[0][at] - wanted[0][at])) > vocab / 10000;
+      if (task != Task::kSample) test_trees(checks, runner, type, task, rows / 4, vocab, ++seed);
+      for (const bool by_block : {false, true}) {
+        const Results got =
+            run_verification(checks, runner, type, rows / 2, vocab, ++seed, by_block);
+        const Results wanted =
+            run_verification(checks, CpuRunner{}, type, rows / 2, vocab, seed, by_block);
+        // The two kinds of hardware round differently. In a long, flat row that often moves a cdf
+        // draw to a neighbouring token. Anything else takes a close call, which is rare.
+        int far = 0;
+        for (size_t at = 0; at < got[0].size(); ++at) {
+          far += std::abs(int32_t(got[0][at] - wanted[0][at])) > vocab / 10000;
+        }
+        checks.expect(
+            got[1] == wanted[1] && far <= 1, "a verification equals the CPU's", {},
+            "seed " + std::to_string(seed) + ", " + std::to_string(far) + " tokens moved");
       }
-      checks.expect(got[1] == wanted[1] && far <= 1, "a verification equals the CPU's", {},
-                    "seed " + std::to_string(seed) + ", " + std::to_string(far) + " tokens moved");
     }
   }
 }
@@ -195,6 +202,32 @@ void test_two_streams(Checks& checks, int32_t vocab, int repeats) {
     checks.expect_same(first.take_results(), first_alone, "the first stream", first.problem);
     checks.expect_same(second.take_results(), second_alone, "the second stream", second.problem);
   }
+}
+
+// No call's last kernel lets the next one start. These launches are on a stream, not in a graph.
+void test_early_readers(Checks& checks, Task task, int32_t vocab, bool has_filters, bool draws) {
+  const uint32_t rows = 64;
+  Job job(LogitType::kBFloat16, task, rows, vocab, 0);
+  Problem& p = job.problem;
+  if (!has_filters) p.top_k = {}, p.top_p = p.min_p = p.temperature = {};
+  if (task != Task::kCdfOrScore) p.noise = {};
+  p.top_tokens = {}, p.top_logprobs = {}, p.scored_ranks = {};
+  if (!draws) p.key = {}, p.token = {}, p.logprob = {}, p.num_kept = {};
+  void* last = task == Task::kSample ? static_cast<void*>(p.token.data)
+               : draws               ? p.logprob.data
+                                     : p.entropy.data;
+  const Workspaces workspaces = GpuRunner::workspaces_for(p, job.memory);
+  auto* copy = static_cast<uint32_t*>(job.memory.allocate(4 * rows));
+  bool is_same = true;
+  for (int repeat = 0; repeat < 20; ++repeat) {
+    // This holds the stream back until both launches are enqueued.
+    must(job.sort());
+    must(cudaMemsetAsync(last, 0x5a, 4 * rows, job.stream));
+    must(job.fuse({}, workspaces));
+    must(copy_without_waiting(last, copy, rows, job.stream));
+    is_same &= job.memory.take(copy, rows) == job.memory.take(last, rows);
+  }
+  checks.expect(is_same, "a kernel that starts early finds the results written", p);
 }
 
 void test_refusals(Checks& checks) {
@@ -279,6 +312,17 @@ int main(int argc, char** argv) {
   test_short_rows(checks, small);
   if (!small) test_soft_cap(checks);
   test_two_streams(checks, small ? 257 : 50257, small ? 1 : 50);
+  cudaDeviceProp device;
+  must(cudaGetDeviceProperties(&device, 0));
+  if (!small && device.major >= 9) {
+    for (const int32_t vocab : {4099, 150001}) {
+      for (const bool has_filters : {false, true}) {
+        for (const Task task : {Task::kSample, Task::kLogprobs, Task::kCdfOrScore})
+          test_early_readers(checks, task, vocab, has_filters, true);
+        test_early_readers(checks, Task::kCdfOrScore, vocab, has_filters, false);
+      }
+    }
+  }
   test_refusals(checks);
   test_loading(checks);
   return checks.finish();

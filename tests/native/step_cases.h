@@ -1,4 +1,4 @@
-// Seeded problems for a server's step: edits, long lists in any order, and a draft's verification.
+// Seeded problems for a server's step: edits, long lists in any order, drafts and trees.
 // Each is checked through `Runner`, which has a type Memory, solve(problem) and
 // verify(verification), and finds its own workspaces.
 #pragma once
@@ -44,13 +44,15 @@ std::vector<float> add_edits(Case<Memory>& job, int32_t length) {
     for (float& value : values) value = choices[random() % choices.size()];
     return values;
   };
-  const auto output = lists(length), prompt = lists(length / 2), biased = lists(biases);
+  const auto output = lists(length), earlier = lists(length % 3), prompt = lists(length / 2),
+             biased = lists(biases);
   auto bias = picks(biased.size(), {0, 0.5f, -0.5f, 1, -2, 3, 16, -INFINITY});
   for (size_t at = 0; at < bias.size(); at += 5 * biases + 1) bias[at] = at % 2 ? NAN : INFINITY;
   const auto repetition = picks(p.batch.rows, {1, 1, 2, 2, 2, 2, 0.5f, 0.5f, 0});
   const auto presence = picks(p.batch.rows, {0, 0, 1, -2}),
              frequency = picks(p.batch.rows, {0, 0.25f});
   p.output_tokens = job.operand(output), p.prompt_tokens = job.operand(prompt);
+  p.earlier_tokens = job.operand(earlier);
   p.bias_tokens = job.operand(biased), p.bias_values = job.operand(bias);
   p.repetition = job.operand(repetition), p.presence = job.operand(presence);
   p.frequency = job.operand(frequency);
@@ -65,6 +67,7 @@ std::vector<float> add_edits(Case<Memory>& job, int32_t length) {
       total = std::min(total, bias[at]) == -INFINITY ? -INFINITY : total + bias[at];
     }
     for (int32_t at = 0; at < length; ++at) ++counts[output[row * length + at]];
+    for (int32_t at = 0; at < length % 3; ++at) ++counts[earlier[row * (length % 3) + at]];
     for (int32_t at = 0; at < length / 2; ++at) counts[prompt[row * (length / 2) + at]] += 0;
     float* logits = &edited[size_t(row) * stride];
     for (const auto [token, total] : totals) {
@@ -131,17 +134,21 @@ void test_lists_in_any_order(Checks& checks, Runner runner, LogitType type, Task
 // Returns the tokens and the numbers accepted, which differ between runners only by rounding.
 template <class Runner>
 Results run_verification(Checks& checks, Runner runner, LogitType type, uint32_t sequences,
-                         int32_t vocab, uint32_t seed) {
+                         int32_t vocab, uint32_t seed, bool by_block) {
   using Memory = typename Runner::Memory;
-  enum Drafter { kDeterministic, kUnrelated, kSame } const drafter = Drafter(seed % 3);
-  const int32_t length = drafter == kSame ? 1 : seed % 4;
+  enum Drafter {
+    kDeterministic,
+    kUnrelated,
+    kSame
+  } const drafter = by_block ? (seed % 4 ? kUnrelated : kSame) : Drafter(seed % 3);
+  const int32_t length = drafter == kSame ? 1 : seed % 4 + by_block;
   // A lower cap would flatten the ascending rows into ties, which each runner's tanh ends
   // elsewhere.
   Case<Memory> target(type, Task::kSample, sequences * (length + 1), vocab, seed,
                       {seed % 5 ? 0.0f : 90, 2});
   Case<Memory> draft(LogitType::kFloat32, Task::kSample, sequences * length + 1, vocab / 2 + 1,
                      seed);
-  if (seed % 2 && drafter != kSame) add_edits(target, 60), add_edits(draft, 12);
+  if (seed % 2 && drafter != kSame) add_edits(target, 62), add_edits(draft, 13);
 
   Verification v = {target.problem};
   v.target.task = Task::kCdfOrScore, v.target.token = {}, v.target.key = {};
@@ -156,6 +163,7 @@ Results run_verification(Checks& checks, Runner runner, LogitType type, uint32_t
     v.draft.token = {}, v.draft.key = {}, v.draft.top_k = {};
     v.draft.temperature = v.draft.top_p = v.draft.min_p = {};
   }
+  v.by_block = by_block;
   v.draft.batch = {sequences * length, 1, {sequences * length}};
   v.sequences.batch = {sequences, 1, {sequences}};
   v.sequences.key = target.problem.key, v.sequences.noise = v.target.noise;
@@ -170,6 +178,12 @@ Results run_verification(Checks& checks, Runner runner, LogitType type, uint32_t
   }
   Memory memory;
   v.draft_tokens = {memory.copy(tokens), 1, length};
+  if (drafter == kUnrelated && seed / 4 % 2) {
+    // Some tokens have no column in the draft, and some have one that is out of range.
+    std::vector<int32_t> columns(v.target.logits.width);
+    for (size_t at = 0; at < columns.size(); ++at) columns[at] = vocab - 3 - int32_t(at);
+    v.draft_columns = {memory.copy(columns), 0, int32_t(columns.size())};
+  }
   v.num_accepted = {static_cast<int32_t*>(memory.allocate(4 * sequences)), 0};
   v.verified_tokens = {static_cast<int32_t*>(memory.allocate(4 * sequences * (length + 1))),
                        length + 1};
@@ -187,6 +201,50 @@ Results run_verification(Checks& checks, Runner runner, LogitType type, uint32_t
   }
   checks.expect(well_formed, "a verified draft is a prefix and one more token", v.target);
   return results;
+}
+
+// A walk gives what a draw at every node gives along its path, and writes no other node's results.
+template <class Runner>
+void test_trees(Checks& checks, Runner runner, LogitType type, Task task, uint32_t trees,
+                int32_t vocab, uint32_t seed) {
+  const uint32_t nodes = seed % 5 ? 6 : 1, rows = trees * nodes;
+  Case<typename Runner::Memory> job(type, task, rows, vocab, seed);
+  if (seed % 2) add_edits(job, 20);
+  Problem& p = job.problem;
+  p.batch = {rows, 3, {nodes, trees}}, p.noise_axes = 3;
+  for_each_operand(p, [](const char*, auto& operand, int32_t) { operand.axes *= 3; });
+  runner.solve(p);
+  const Results everywhere = job.take_results();
+
+  // Most nodes have the token that is drawn at their parent, and a few parents are any number.
+  std::vector<int32_t> parents(rows), tokens(rows);
+  for (uint32_t row = 0; row < rows; ++row) {
+    const uint32_t node = row % nodes, parent = node ? job.random()() % node : 0;
+    parents[row] = job.random()() % 9 ? parent : job.random()() >> job.random()() % 32;
+    tokens[row] = everywhere[0][row - node + parent] + (job.random()() % 4 == 0);
+  }
+  p.parents = job.operand(parents), p.node_tokens = job.operand(tokens);
+  p.parents.axes = p.node_tokens.axes = 2, p.parents.width = p.node_tokens.width = nodes;
+  job.add_result(p.path, 1);
+  runner.solve(p);
+
+  Results wanted;
+  for (const auto& words : everywhere) wanted.emplace_back(words.size(), kSpoiled);
+  wanted.emplace_back(rows, -1);
+  for (uint32_t root = 0; root < rows; root += nodes) {
+    for (uint32_t node = 0, depth = 0; node < nodes;) {
+      wanted.back()[root + depth++] = node;
+      for (size_t result = 0; result < everywhere.size(); ++result) {
+        const size_t width = everywhere[result].size() / rows, first = (root + node) * width;
+        std::copy_n(&everywhere[result][first], width, &wanted[result][first]);
+      }
+      const int32_t parent = node, drawn = everywhere[0][root + node];
+      do ++node;
+      while (node < nodes &&
+             (drawn < 0 || parents[root + node] != parent || tokens[root + node] != drawn));
+    }
+  }
+  checks.expect_same(job.take_results(), wanted, "a walk down a tree", p);
 }
 
 }  // namespace jax_sample::test

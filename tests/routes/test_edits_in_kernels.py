@@ -12,6 +12,7 @@ import pytest
 import support
 from support import DTYPES, assert_close, assert_same, key, keys, normal, oracle
 
+import jax_sample
 from jax_sample import (
     Logits,
     Penalties,

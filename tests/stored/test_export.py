@@ -1,7 +1,8 @@
 """`jax.export`, and the stored programs, which must run for as long as JAX loads them.
 
-`python tests/test_export.py` stores those that are missing. Run it on the oldest jax, and never
-rewrite one. test_stored_calls.py goes on checking their custom calls after that.
+`PYTHONPATH=tests python tests/stored/test_export.py` stores those that are missing. Run it on the
+oldest jax, and never rewrite one. JAX promises to load a program for six months. When it refuses
+one, delete the program and keep its calls, which test_stored_calls.py goes on checking.
 """
 
 import contextlib
@@ -17,7 +18,6 @@ import pytest
 import support
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from packaging.version import Version
 from support import assert_same, normal, oracle
 
 import jax_sample
@@ -26,8 +26,8 @@ from jax_sample._backends.ffi import modules
 STORED = Path(__file__).parent / "exported"
 STORED_TILES = STORED / "jax_sample_fused_v1_tiles"
 STORED_STEPS = STORED / "jax_sample_fused_v2_steps"
+STORED_SPECULATION = STORED / "jax_sample_fused_v2_speculation"
 TARGETS = [*modules.STORED_TARGETS.values(), *modules.TARGETS.values()]
-NEWEST_JAX_SEEN_TO_LOAD_THEM = Version("0.12.2")
 LONG_ROW = 5120  # which takes a workspace on a GPU
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
 BITMASK = np.full(10, -5, np.int32)
@@ -98,6 +98,42 @@ def serving_steps(words, logits, implementation=None):
     }
 
 
+def speculation(words, logits, implementation=None):
+    """A tree, and a block of drafts from a reduced vocabulary."""
+    tokens = jnp.argmax(logits, -1, keepdims=True).repeat(3, -1)
+    penalties = jax_sample.Penalties(tokens[:, :1], frequency=0.5)
+    target = jax_sample.Logits(jnp.stack([logits] * 3, 1), penalties=penalties)
+    options = {"kind": "raw", "top_n": 2, "temperature": 0.3, "implementation": implementation}
+    draft = {"method": "block", "draft_vocab": np.arange(1, logits.shape[-1], 2)}
+    return (
+        jax_sample.verify_tree(words, target, tokens, [-1, 0, 1], **options),
+        jax_sample.verify_draft_with_logprobs(
+            words, target, tokens[:, 1:], target.values[:, 1:, 1::2], **draft, **options
+        ),
+    )
+
+
+def described_halves(dtype):
+    """A `Logits` as a program's argument."""
+    penalties = jax_sample.Penalties(np.int32([[5], [7], [7]]), presence=np.float32(0.5))
+    rows = np.round(8 * normal(3, LONG_ROW)) / 8
+    return jax_sample.Logits(rows.astype(dtype), soft_cap=30.0, penalties=penalties)
+
+
+def half_precision(words, described, implementation=None):
+    """The routes of a 16-bit type, and a draft with a soft cap and padding of its own."""
+    by, logits = {"implementation": implementation}, described.values
+    draft = jax_sample.Logits(logits[:, None], soft_cap=7.5, vocab_size=LONG_ROW - 11)
+    token = jax_sample.sample(words, logits, **by)
+    return {
+        "scores": jax_sample.score(logits, token, kind="raw", **by),
+        "step": jax_sample.sample_with_logprobs(words, described, kind="raw", **FILTERS, **by),
+        "verified": jax_sample.verify_draft(
+            words, jnp.stack([logits, logits], 1), token[:, None], draft, **by
+        ),
+    }
+
+
 def export(function, platforms, rows="rows", vocab=301):
     checks = jax_sample.export_checks()
     shapes = (
@@ -110,17 +146,7 @@ def export(function, platforms, rows="rows", vocab=301):
 
 
 def load(path):
-    """Skips the test if JAX, which promises to load a program for six months, no longer does."""
-    try:
-        exported = jax.export.deserialize(bytearray(path.read_bytes()))
-        exported.mlir_module()
-        version = exported.calling_convention_version
-        assert version >= jax.export.minimum_supported_calling_convention_version
-    except Exception as error:  # JAX's, flatbuffers' and MLIR's errors share no narrower type.
-        if Version(jax.__version__) <= NEWEST_JAX_SEEN_TO_LOAD_THEM:
-            raise
-        pytest.skip(f"jax {jax.__version__} does not load {path.name}: {error}")
-    return exported
+    return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
 def check_every_function(exported, rows):
@@ -138,26 +164,46 @@ def test_a_stored_program_still_runs(native):
         check_every_function(exported, rows)
 
 
-def check_reinforcement_learning(exported, rows, vocab):
-    given = np.uint32([1, 2]), normal(rows, vocab)
-    expected = jax.jit(reinforcement_learning, static_argnums=2)(*given, "xla")
-    jax.tree.map(support.assert_close, *jax.device_get((exported.call(*given), expected)))
+def check_against_xla(exported, function, logits):
+    """A stored `Score` has only the fields that it had then."""
+
+    def is_score(x):
+        return hasattr(x, "entropy")
+
+    def check(got, expected):
+        if not is_score(got):
+            return support.assert_close(got, expected)
+        for name in ("logprob", "entropy", "rank", "top_tokens", "top_logprobs"):
+            support.assert_close(getattr(got, name), getattr(expected, name))
+
+    given = np.uint32([1, 2]), logits
+    results = exported.call(*given), jax.jit(function, static_argnums=2)(*given, "xla")
+    jax.tree.map(check, *jax.device_get(results), is_leaf=is_score)
 
 
 def test_a_stored_program_of_the_second_targets_still_runs(native):
-    check_reinforcement_learning(load(STORED / modules.TARGETS[native]), 5, LONG_ROW)
+    exported = load(STORED / modules.TARGETS[native])
+    check_against_xla(exported, reinforcement_learning, normal(5, LONG_ROW))
 
 
-def test_a_stored_program_of_a_servers_steps_still_runs():
-    given = np.uint32([1, 2]), normal(5, LONG_ROW)
-    expected = jax.jit(serving_steps, static_argnums=2)(*given, "xla")
-    jax.tree.map(support.assert_close, *jax.device_get((load(STORED_STEPS).call(*given), expected)))
+@pytest.mark.parametrize(
+    ("path", "function"), [(STORED_STEPS, serving_steps), (STORED_SPECULATION, speculation)]
+)
+def test_a_stored_program_of_a_servers_steps_still_runs(path, function):
+    check_against_xla(load(path), function, normal(5, LONG_ROW))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_stored_program_takes_and_gives_pytrees_that_have_since_grown(dtype):
+    exported = load(STORED / f"jax_sample_fused_v2_{dtype}")
+    check_against_xla(exported, half_precision, described_halves(dtype))
 
 
 @needs_cuda_module
 def test_reinforcement_learning_for_three_platforms():
     exported = export(reinforcement_learning, ("cpu", "cuda", "tpu"))
-    check_reinforcement_learning(jax.export.deserialize(exported.serialize()), 3, 301)
+    loaded = jax.export.deserialize(exported.serialize())
+    check_against_xla(loaded, reinforcement_learning, normal(3, 301))
 
 
 def test_a_stored_program_with_tiles_still_runs():
@@ -230,6 +276,13 @@ if __name__ == "__main__":
         path: export(function, ("cpu", "cuda"), vocab=LONG_ROW)
         for path, function in {STORED_TILES: tiled_draws, STORED_STEPS: serving_steps}.items()
     }
+    programs[STORED_SPECULATION] = export(speculation, ("cpu", "cuda"), vocab=LONG_ROW)
+    for dtype in ("bfloat16", "float16"):
+        programs[STORED / f"jax_sample_fused_v2_{dtype}"] = jax.export.export(
+            jax.jit(half_precision),
+            platforms=("cpu", "cuda"),
+            disabled_checks=jax_sample.export_checks(),
+        )(np.uint32([1, 2]), described_halves(dtype))
     for name, platforms in {"fused": ("cpu", "cuda"), "cub": ("cuda",)}.items():
         first, second = (
             functools.partial(function, implementation=name)

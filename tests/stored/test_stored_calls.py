@@ -2,10 +2,12 @@
 
 JAX loads an exported program for only six months. What is ours to keep is each target's calling
 convention, so every call of a stored program is also kept as JSON, with the results that it gave.
-`python tests/test_stored_calls.py` records those that are missing. Never rewrite one.
+`PYTHONPATH=tests python tests/stored/test_stored_calls.py` records those that are missing. Never
+rewrite one. The calls with 24 uniform bits have no program, since the oldest jax cannot make one.
 """
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -14,12 +16,15 @@ import numpy as np
 import pytest
 import support
 
-import jax_sample  # noqa: F401  Registers the targets.
+from jax_sample._backends.ffi import modules
+from jax_sample._spec.tuning import Tuning
 
 STORED = Path(__file__).parent / "exported"
 PROGRAMS = sorted(path for path in STORED.iterdir() if not path.suffix)
+RECORDS = sorted(STORED.glob("*.calls.jsonl"))
 ROWS = 3
 DTYPES = {"f32": "float32", "i32": "int32", "i64": "int64", "ui8": "uint8", "ui32": "uint32"}
+DTYPES |= {"f16": "float16", "bf16": "bfloat16"}
 
 # An operand repeats its values until it has its shape.
 VALUES = {
@@ -41,12 +46,21 @@ VALUES = {
     "presence": [1],
     "frequency": [0.5],
     "draft_tokens": [113, 2, 33],
+    "earlier_tokens": [-1, -1, 113, -1, 113, 2],
+    "parents": [-1, 0, 1],
+    "node_tokens": [113, 2, 33],
+    "draft_columns": np.where(np.arange(5120) % 2, np.arange(5120) // 2, -1),
+    "draft_bitmask": [-5],
     "draft_logits": 6 * np.cos(np.arange(20_011.0) ** 2),
 }
 
 
 def calls_path(program):
     return program.with_suffix(".calls.jsonl")
+
+
+def calls_in(record):
+    return [json.loads(line) for line in record.read_text().splitlines()]
 
 
 def replay(call):
@@ -79,20 +93,56 @@ def replay(call):
     if "top_logits" in results:
         # These lists come in any order, and are too long to keep whole.
         results = {n: np.sort(x)[..., ::256] if x.ndim > 1 else x for n, x in results.items()}
+    if "path" in results:
+        # Only the nodes on the path have results.
+        path = results.pop("path")
+        at_nodes = np.arange(len(path))[:, None], np.maximum(path, 0)
+        results = {n: x[at_nodes] for n, x in results.items() if "workspace" not in n}
     return {name: x.tolist() for name, x in results.items() if "workspace" not in name}
 
 
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.name)
-def test_recorded_calls_give_the_same_results(program):
-    calls = [json.loads(line) for line in calls_path(program).read_text().splitlines()]
+@pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.name)
+def test_recorded_calls_give_the_same_results(record):
+    calls = calls_in(record)
     assert calls
-    if "cub" in program.name and jax.default_backend() != "gpu":
+    if "cub" in record.name and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
     for call in calls:
         got = replay(call)
         assert got.keys() == call["expected"].keys()
         for name, expected in call["expected"].items():
             support.assert_close(got[name], expected, err_msg=f"{name} of {call}")
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.name)
+def test_no_recorded_call_needs_more_scratch_on_a_gpu_than_it_has(record):
+    def described(side):
+        return {name: tuple(x) for name, x in call[side].items() if "workspace" not in name}
+
+    for call in calls_in(record):
+        operands, results = described("operands"), described("results")
+        attributes = {n: x[1] if isinstance(x, list) else x for n, x in call["attributes"].items()}
+        attributes |= {"operands": " ".join(operands), "results": " ".join(results)}
+        implementation = call["target"].split("_")[2]
+        needed = modules.cpu.workspaces(
+            "cuda", implementation, [*operands.values()], [*results.values()], attributes
+        )
+        stored = {name: math.prod(shape) for name, (_, shape) in call["results"].items()}
+        # Without the tiles' workspaces, a fused call takes another route.
+        optional = ("workspace", "softmax_workspace") if implementation == "fused" else ()
+        for name, size in needed.items():
+            is_optional = name.removeprefix("draft_") in optional
+            assert size <= stored.get(name, size if is_optional else 0), (name, call)
+
+
+def test_the_records_have_every_buffer_and_attribute():
+    calls = [call for record in RECORDS for call in calls_in(record)]
+    recorded = {name for call in calls for side in ("operands", "results") for name in call[side]}
+    # Only a sharded call has a place in the noise, and these are for one device.
+    assert {name for name, *_ in modules.cpu.buffers()} - recorded == {"noise_place"}
+    source = (Path(__file__).parents[2] / "xla_ffi/binding/attributes.h").read_text()
+    attributes = set(re.findall(r'name == "(\w+)"', source)) - {"operands", "results"}
+    assert attributes - {name for call in calls for name in call["attributes"]} <= {*Tuning._fields}
 
 
 def parse_attribute(text):

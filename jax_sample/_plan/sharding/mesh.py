@@ -22,7 +22,8 @@ def run_on_mesh(body: Body[Result], operands: Arrays, request: Request) -> Resul
 
     Under explicit axes, the results are sharded as the logits' batch is, or else another operand's.
     """
-    mesh, rank = mesh_of(*operands.values()), len(request.batch)
+    # A tree's nodes are the last axis of its batch, and stay on one device.
+    mesh, rank = mesh_of(*operands.values()), len(request.batch) - request.walks
     enters_vocab_axis = request.vocab_axis is not None and not is_bound(request.vocab_axis)
     with_batch = [x for name, x in operands.items() if INPUTS[name].vocab_at is None]
     batch_spec = device_spec = explicit_batch_spec([operands["logits"], *with_batch], rank)
