@@ -1,21 +1,13 @@
-"""A replacement for MaxText's `inference_utils.sampling`, with its signature.
-
-Put it in place before the engine first runs:
-
-    from jax_sample.adapters import maxtext as adapter
-    from maxtext.inference import inference_utils
-
-    inference_utils.sampling = adapter.sampling
-"""
+"""Replacements for MaxText's sampling functions, with their signatures. Call `install()`."""
 
 from typing import Any
 
 import jax
 
-from .. import sample
-from ._common import valid_tokens
+from .. import log_prob, sample
+from ._common import replace_functions, valid_tokens
 
-__all__ = ["sampling"]
+__all__ = ["install", "log_prob_of_chosen_token", "sampling"]
 
 # MaxText passes every setting to every algorithm, with placeholders such as -1 in the unused ones.
 _FILTERS = {
@@ -25,6 +17,14 @@ _FILTERS = {
     "topk": ("top_k",),
     "composite": ("top_k", "top_p"),
 }
+
+
+def install() -> None:
+    """Replaces the functions that every prefill and decoding step of `MaxEngine` calls."""
+    from maxtext.inference import inference_utils
+
+    functions = {"sampling": sampling, "log_prob_of_chosen_token": log_prob_of_chosen_token}
+    replace_functions({inference_utils: functions})
 
 
 def sampling(
@@ -52,3 +52,8 @@ def sampling(
         rng, temperature = jax.random.key(0), 0  # Its callers need not have a key.
     tokens = sample(rng, logits, temperature=temperature, temperature_last=True, **filters)
     return valid_tokens(tokens)
+
+
+def log_prob_of_chosen_token(logits: jax.Array, chosen_index: jax.Array) -> jax.Array:
+    """The `"raw"` log-probability, in the logits' type as MaxText's is. A bad row gives NaN."""
+    return log_prob(logits, chosen_index, kind="raw").astype(logits.dtype)

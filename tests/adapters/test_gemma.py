@@ -81,3 +81,26 @@ def test_the_documented_lines(params, monkeypatch):
 def test_a_bad_setting_is_refused_at_once():
     with pytest.raises(ValueError, match="top_p is -1"):
         adapter.Sampling(top_p=-1)
+
+
+@pytest.mark.parametrize(
+    ("own", "settings"),
+    [
+        (gm.text.Greedy(), {"temperature": 0}),
+        (gm.text.RandomSampling(temperature=0.7), {"temperature": 0.7}),
+        (gm.text.TopkSampling(k=50), {"top_k": 50}),
+        (gm.text.TopPSampling(p=0.9), {"top_p": 0.9}),
+    ],
+    ids=["greedy", "random", "top-k", "top-p"],
+)
+def test_the_memory_of_a_draw_beside_gemmas(own, settings):
+    def scratch(sampling):
+        def step(hidden, table, key):
+            return sampling.get_next_tokens(jnp.tanh(hidden @ table.T / 30) * 30, key)
+
+        hidden, table = (jax.ShapeDtypeStruct((rows, 16), "bfloat16") for rows in (64, 32768))
+        return support.scratch_bytes(step, hidden, table, jax.random.key(0))
+
+    # XLA fuses the cap into an argmax, but stores its 16-bit result for a kernel.
+    documented_copy = 2 * 64 * 32768 if isinstance(own, gm.text.Greedy) else 0
+    assert scratch(adapter.Sampling(**settings)) <= scratch(own) + documented_copy

@@ -94,3 +94,26 @@ def test_mistakes_are_refused_at_once(monkeypatch):
     monkeypatch.setattr(keras.config, "backend", lambda: "tensorflow")
     with pytest.raises(RuntimeError, match="KERAS_BACKEND=jax"):
         Sampler()
+
+
+@pytest.mark.parametrize(
+    ("own", "settings"),
+    [
+        ("greedy", {"temperature": 0}),
+        ("random", {}),
+        ("top_k", {"top_k": 5}),
+        ("top_p", {"top_p": 0.1}),
+    ],
+)
+def test_the_memory_of_a_draw_beside_keras_hubs(own, settings):
+    def scratch(sampler):
+        def step(hidden, table):
+            with keras.StatelessScope():
+                return sampler.get_next_token(sampler.compute_probabilities(hidden @ table.T))
+
+        hidden, table = (jax.ShapeDtypeStruct((rows, 16), "bfloat16") for rows in (64, 32768))
+        return support.scratch_bytes(step, hidden, table)
+
+    # The CPU's matmul gives float32, which those two read, and a kernel needs it rounded.
+    documented_copy = 2 * 64 * 32768 if own in ("greedy", "top_k") else 0
+    assert scratch(Sampler(**settings)) <= scratch(keras_hub.samplers.get(own)) + documented_copy

@@ -1,5 +1,6 @@
 """The MaxText adapter in `MaxEngine`'s prefill and decoding steps, with a tiny model."""
 
+import functools
 import inspect
 import os
 from pathlib import Path
@@ -39,8 +40,10 @@ CONFIG = {
     "max_prefill_predict_length": 4,
     "max_target_length": 12,
     "log_config": False,
+    "return_log_prob": True,
 }
 ROWS = 512
+OWN = {name: getattr(inference_utils, name) for name in ("sampling", "log_prob_of_chosen_token")}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -58,13 +61,18 @@ def engine_and_params():
 
 
 @pytest.fixture
-def decode(engine_and_params, monkeypatch):
+def install():
+    yield lambda: run_snippet("MaxText")
+    vars(inference_utils).update(OWN)
+    jax.clear_caches()
+
+
+@pytest.fixture
+def decode(engine_and_params):
     """Yields each step's state. One row has a prompt, and the others start from nothing."""
     engine, params = engine_and_params
 
-    def decode(sampling, steps, **settings):
-        monkeypatch.setattr(inference_utils, "sampling", sampling)
-        jax.clear_caches()
+    def decode(steps, **settings):
         keys = jax.random.split(jax.random.PRNGKey(1), steps + 1)
         prompt = {"padded_tokens": np.int32([3, 14, 15, 0]), "true_length": 3}
         prefix, _ = engine.prefill(params=params, **prompt, rng=keys[0], **settings)
@@ -76,33 +84,80 @@ def decode(engine_and_params, monkeypatch):
     return decode
 
 
-def test_the_signature_is_maxtexts():
+@pytest.mark.parametrize("name", OWN)
+def test_the_signatures_are_maxtexts(name):
     def parameters(function):
         return [
             (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
         ]
 
-    assert parameters(adapter.sampling) == parameters(inference_utils.sampling)
+    assert parameters(getattr(adapter, name)) == parameters(OWN[name])
 
 
-def test_the_documented_lines(monkeypatch):
-    monkeypatch.setattr(inference_utils, "sampling", None)
-    run_snippet("MaxText")
-    assert inference_utils.sampling is adapter.sampling
-
-
-def test_greedy_text_is_maxtexts(decode):
-    expected, got = (
-        [state["tokens"][0] for state in decode(sampling, 6, algorithm="greedy")]
-        for sampling in (inference_utils.sampling, adapter.sampling)
-    )
+def test_greedy_text_is_maxtexts(decode, install):
+    expected = [state["tokens"][0] for state in decode(6, algorithm="greedy")]
     assert len(set(expected)) > 2
-    assert got == expected
+    install()
+    assert [state["tokens"][0] for state in decode(6, algorithm="greedy")] == expected
 
 
-def test_the_distribution_in_the_engine(decode):
+@pytest.mark.parametrize("step", ["prefill", "prefill_multisampling", "prefill_concat", "generate"])
+def test_installing_reaches_each_step_that_draws(step, engine_and_params, install, monkeypatch):
+    engine, params = engine_and_params
+    tokens, calls = np.int32([3, 14, 15, 0]), set()
+    prompt = {"padded_tokens": tokens, "true_length": 3}
+    arguments = {
+        "prefill": prompt,
+        "prefill_multisampling": prompt | {"num_samples": 2},
+        "prefill_concat": {
+            "padded_tokens": tokens,
+            "decoder_positions": np.int32([0, 1, 0, 1]),
+            "decoder_segment_ids": np.int32([1, 1, 2, 2]),
+            "start_pos": np.int32([0, 2]),
+            "true_lengths": np.int32([2, 2]),
+            "num_prompts": 2,
+        },
+        "generate": {"decode_state": engine.init_decode_state()},
+    }
+
+    def watched(name, *given, **options):
+        calls.add(name)
+        return getattr(jax_sample, name)(*given, **options)
+
+    for name in ("sample", "log_prob"):
+        monkeypatch.setattr(adapter, name, functools.partial(watched, name))
+    install()
+    getattr(engine, step)(params=params, rng=jax.random.PRNGKey(0), **arguments[step])
+    assert calls == {"sample", "log_prob"}
+
+
+@pytest.mark.parametrize("algorithm", ["greedy", "weighted", "nucleus", "topk"])
+def test_a_decoding_step_takes_no_more_memory_than_maxtexts(algorithm):
+    """As the engine does, it casts the logits and also keeps them."""
+
+    def scratch(module):
+        def step(logits, key):
+            logits = logits.astype("float32")
+            tokens = module.sampling(logits, key, algorithm, 50, 0.9, 0.7)
+            return logits, tokens, module.log_prob_of_chosen_token(logits, tokens)
+
+        logits = jax.ShapeDtypeStruct((64, 1, 32768), "bfloat16")
+        return support.scratch_bytes(step, logits, jax.random.PRNGKey(0))
+
+    assert scratch(adapter) <= scratch(inference_utils)
+
+
+def test_the_log_probabilities_are_maxtexts():
+    logits, tokens = support.normal(3, 1, 50), np.int32([[0], [7], [49]])
+    logits[0, 0, 5] = np.nan
+    expected = inference_utils.log_prob_of_chosen_token(logits, tokens)
+    support.assert_close(adapter.log_prob_of_chosen_token(logits, tokens), expected)
+
+
+def test_the_distribution_in_the_engine(decode, install):
+    install()
     settings = {"algorithm": "composite", "topk": 8, "nucleus_topp": 0.7, "temperature": 0.6}
-    (state,) = decode(adapter.sampling, 1, **settings)
+    (state,) = decode(1, **settings)
     tokens, logits = state["tokens"][1:], state["logits"][1:]
     support.assert_close(logits, np.broadcast_to(logits[0], logits.shape))
     kept = jax_sample.filter_logits(
