@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jax_sample
+
 Weights = dict[str, jax.Array]
 Cache = list[tuple[jax.Array, jax.Array]]
 
@@ -15,7 +17,7 @@ HEAD_SIZE = 64  # In every size of GPT-2.
 
 def model_file(model: str, name: str) -> str:
     """The path of a file of `model`, which is a folder or a name on the Hugging Face Hub."""
-    # The loaders import their own packages, so that the model itself needs only JAX.
+    # The loaders import their own packages, so that the model itself needs none of them.
     from huggingface_hub import hf_hub_download
 
     return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
@@ -108,3 +110,15 @@ def hidden_states(
 def prefill(weights: Weights, prompt: jax.Array, room: int) -> Cache:
     """A cache of the prompt but for its last token, which the first decoding step reads."""
     return forward(weights, empty_cache(weights, len(prompt) + room), prompt[:-1], 0)[1]
+
+
+def unstored_logits(weights: Weights, prompt: jax.Array, tokens: jax.Array) -> jax_sample.Logits:
+    """For training: the logits that each of `tokens[texts, T]` follows, after the prompt."""
+
+    def of_text(tokens: jax.Array) -> jax.Array:
+        # A -1 reads the last embedding, but only padding comes after it.
+        text = jnp.concatenate([prompt, tokens[:-1]])
+        hidden, _ = hidden_states(weights, empty_cache(weights, len(text)), text, 0)
+        return hidden[len(prompt) - 1 :]
+
+    return jax_sample.Logits(jax.vmap(of_text)(tokens), embedding=weights["wte.weight"])

@@ -56,32 +56,25 @@ def roll_out(
     return jax.vmap(one_rollout)(keys)
 
 
-def score(weights: gpt2.Weights, prompt: jax.Array, tokens: jax.Array, **settings: Any) -> Any:
-    """The log-probabilities of `tokens[rollouts, T]`, and entropies. No logits are stored."""
-
-    def hidden_states(tokens: jax.Array) -> jax.Array:
-        # A -1 reads the last embedding, but only padding comes after it.
-        text = jnp.concatenate([prompt, tokens[:-1]])
-        hidden, _ = gpt2.hidden_states(weights, gpt2.empty_cache(weights, len(text)), text, 0)
-        return hidden[len(prompt) - 1 :]
-
-    logits = jax_sample.Logits(jax.vmap(hidden_states)(tokens), head=weights["wte.weight"].T)
-    return jax_sample.score(logits, tokens, kind="tempered", **settings)
-
-
 def grpo_loss(
-    scores: Any, reference: Any, rollouts: Rollouts, advantages: jax.Array
+    logits: jax_sample.Logits,
+    reference: jax_sample.Logits,
+    rollouts: Rollouts,
+    advantages: jax.Array,
+    temperature: float,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    written = rollouts.tokens >= 0
-    mean = functools.partial(jnp.mean, where=written)
-    log_ratio = jnp.where(written, scores.logprob - rollouts.logprobs, 0)
-    ratio, advantages = jnp.exp(log_ratio), advantages[:, None]
+    """The loss of each of some tokens, and figures to log. `sum_loss` chooses the tokens."""
+    score = functools.partial(jax_sample.score, kind="tempered", temperature=temperature)
+    # The policy is scored among the tokens that the rollout kept. The reference is scored among
+    # all, or the KL term would not see the kept set itself drift.
+    scores = score(logits, rollouts.tokens, bitmask=rollouts.kept)
+    gap = score(reference, rollouts.tokens).logprob - scores.logprob
+    kl = jnp.expm1(gap) - gap  # An estimate of the KL divergence that is never negative.
+    log_ratio = scores.logprob - rollouts.logprobs
+    ratio = jnp.exp(log_ratio)
     gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
-    # An estimate of the KL divergence from the reference that is never negative.
-    gap = reference.logprob - scores.logprob
-    kl, entropy = mean(jnp.expm1(gap) - gap), mean(scores.entropy)
-    loss = KL_PENALTY * kl - ENTROPY_BONUS * entropy - mean(gain)
-    return loss, {"entropy": entropy, "KL": kl, "mismatch": jnp.abs(log_ratio).max()}
+    losses = KL_PENALTY * kl - ENTROPY_BONUS * scores.entropy - gain
+    return losses, {"entropy": scores.entropy, "KL": kl, "mismatch": jnp.abs(log_ratio)}
 
 
 def learning_rate(text: str) -> float:
@@ -116,17 +109,23 @@ def main() -> None:
 
     @jax.jit(donate_argnames="state")
     def update(trained: Any, state: Any, reference: Any, rollouts: Any, advantages: Any) -> Any:
-        score_with = functools.partial(
-            score, prompt=prompt, tokens=rollouts.tokens, temperature=args.temperature
-        )
+        written = rollouts.tokens >= 0
 
-        def loss(trained: gpt2.Weights) -> Any:
-            # The policy is scored among the tokens that the rollout kept. The reference is scored
-            # among all, or the KL term would not see the kept set itself drift.
-            replayed = score_with(reference | trained, bitmask=rollouts.kept)
-            return grpo_loss(replayed, score_with(reference), rollouts, advantages)
+        def mean_loss(trained: gpt2.Weights) -> Any:
+            total, figures = jax_sample.sum_loss(
+                functools.partial(grpo_loss, temperature=args.temperature),
+                gpt2.unstored_logits(reference | trained, prompt, rollouts.tokens),
+                gpt2.unstored_logits(reference, prompt, rollouts.tokens),
+                rollouts,
+                advantages[:, None],
+                where=written,
+                has_aux=True,
+            )
+            return total / written.sum(), figures
 
-        gradients, figures = jax.grad(loss, has_aux=True)(trained)
+        gradients, of_tokens = jax.grad(mean_loss, has_aux=True)(trained)
+        figures = {name: x.mean(where=written) for name, x in of_tokens.items()}
+        figures["mismatch"] = of_tokens["mismatch"].max()
         changes, state = optimizer.update(gradients, state)
         return optax.apply_updates(trained, changes), state, figures
 

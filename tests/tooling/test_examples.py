@@ -380,6 +380,48 @@ def test_grpo_refuses_bad_input(refusal, arguments, message):
     assert message in refusal("grpo", *arguments)
 
 
+def narrow_model(gpt2, seed):
+    shapes = jax.eval_shape(lambda: gpt2.random_weights(jax.random.key(0), layers=1, width=64))
+    return {name: support.normal(*x.shape, seed=seed, scale=0.4) for name, x in shapes.items()}
+
+
+def test_distillation_lowers_the_kl(import_example, folder, tmp_path):
+    pytest.importorskip("optax")
+    student = narrow_model(import_example("gpt2"), seed=0)
+    stored = {name: x.T.copy() if ".c_" in name else x for name, x in student.items()}
+    importlib.import_module("safetensors.numpy").save_file(stored, tmp_path / "model.safetensors")
+    (tmp_path / "tokenizer.json").symlink_to(folder / "tokenizer.json")
+    sizes = ("--steps", 8, "--tokens", 2, "--texts", 4, "--learning-rate", 0.1)
+    printed = output("distil", "--teacher", folder, "--model", tmp_path, *sizes)
+    kl = np.float32(re.findall(r"KL (\S+)", printed))
+    assert len(kl) == 8
+    assert 0 < kl[-1] < kl[0] / 2
+
+
+def test_distillation_takes_the_teachers_kl_up_to_the_end_of_the_text(import_example):
+    pytest.importorskip("optax")
+    gpt2, text = import_example("gpt2"), np.int32([5, 6, 7, 50256, 8])
+    models = [narrow_model(gpt2, seed) for seed in (0, 1)]
+
+    @jax.jit
+    def logprobs(weights):
+        return jax.nn.log_softmax(gpt2.forward(weights, gpt2.empty_cache(weights, 5), text, 0)[0])
+
+    p, q = (np.float64(logprobs(weights))[1:3] for weights in models)
+    got = jax.jit(import_example("distil").mean_kl)(*models, text[:2], text[None, 2:])
+    np.testing.assert_allclose(got, (np.exp(p) * (p - q)).sum(-1).mean(), rtol=1e-3)
+
+
+def test_distillation_refuses_models_whose_tokens_differ(refusal, folder, tmp_path):
+    pytest.importorskip("optax")
+    (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    ids = tokenizer["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert "different vocabularies" in refusal("distil", "--teacher", folder, "--model", tmp_path)
+
+
 @pytest.mark.parametrize(
     "settings",
     [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0}, {"top_p": 0.5}, {"min_p": 0.2}],
