@@ -49,7 +49,7 @@ void test_tiles(Checks& checks, Job& job) {
 void test_tiled_routes(Checks& checks, Job& job) {
   Problem& p = job.problem;
   p.top_k = {}, p.top_p = {};
-  if (p.task != Task::kCdfOrScore || p.top_n() > cuda::kMostTiledTopN)
+  if (p.task != Task::kCdfOrScore || p.top_n() > cuda::tuning::kMostTiledTopN)
     p.top_tokens = {}, p.top_logprobs = {};
   if (p.task != Task::kCdfOrScore) p.noise = {NoiseMode::kLow, 23u + p.vocab.size / 2048 % 2};
   if (p.task == Task::kSample) test_tiles(checks, job);
