@@ -41,7 +41,9 @@ class ResultWriter {
     const SoftmaxSums sums = sum(settings, scale);
     const float log_total = scale.log_of(sums.total);
     const SortKey support = wants_kept_weight(p_, settings) ? state->kept.cut : scale.finite_cut();
-    const Logprobs logprob_of = {scale, log_total, support};
+    const auto logprob_of = [&](SortKey key) {
+      return key >= support ? scale.z(Order<float>::value(key)) - log_total : -kInfinity;
+    };
     const auto logprob_at = [&](int32_t token) {
       return exists(token) ? logprob_of(key_of(token)) : kNaN;
     };
@@ -64,12 +66,11 @@ class ResultWriter {
     if constexpr (Row::kSelects || kScores) {
       if (!p_.top_n()) return;
       const ListOrder order = p_.top_logits ? ListOrder::kAny : ListOrder::kRank;
-      const auto own = [&](const auto& list) {
-        return list.width > 0 ? list.data + uint64_t(number_) * list.width : nullptr;
-      };
-      const ListWriter writer = {own(p_.top_tokens), own(p_.top_logprobs), own(p_.top_logits),
-                                 logprob_of};
-      row_.list_first(p_.top_n(), order, state->filter, writer);
+      row_.list_first(p_.top_n(), order, state->filter, [&](int32_t position, SortKey key) {
+        p_.top_tokens.set(number_, position, Order<float>::index(key));
+        p_.top_logprobs.set(number_, position, logprob_of(key));
+        p_.top_logits.set(number_, position, Order<float>::value(key));
+      });
     }
   }
 

@@ -13,30 +13,6 @@ struct Prefix {
   WeightAndCount sum;
 };
 
-// A row's log-probabilities, by sort key.
-struct Logprobs {
-  Scale<float> scale;
-  float log_total;
-  SortKeyOf<float> support;  // the cut that keeps the tokens that have one
-
-  JAX_SAMPLE_INLINE float operator()(SortKeyOf<float> key) const {
-    return key >= support ? scale.z(Order<float>::value(key)) - log_total : -kInfinity;
-  }
-};
-
-// Writes an entry of a row's lists of first tokens. A list that was not asked for is null.
-struct ListWriter {
-  int32_t* tokens;
-  float *logprobs, *logits;
-  Logprobs logprob_of;
-
-  JAX_SAMPLE_INLINE void operator()(int32_t position, SortKeyOf<float> key) const {
-    if (tokens) tokens[position] = Order<float>::index(key);
-    if (logprobs) logprobs[position] = logprob_of(key);
-    if (logits) logits[position] = Order<float>::value(key);
-  }
-};
-
 // `List` has `size`, sort_key(position), and cumulative(position), which is the running weight at
 // the temperature given here. `Group` is the threads that share the work. It has lane(), lanes(),
 // count(flag) and reduce<Op>(value).

@@ -10,14 +10,11 @@
 
 namespace jax_sample::cuda {
 
-struct OnePassDraw {
-  FirstPass<float> row;
-  float thread_max;  // This pass also does the work of Reader::scan_maxima, and this is its result.
-};
-
+// This also does the work of Reader::scan_maxima, whose result it leaves in `thread_max`.
 template <class Source>
-JAX_SAMPLE_INLINE OnePassDraw draw_in_one_pass(Cluster& cluster, Reader<Source>& reader,
-                                               Noise noise, float temperature) {
+JAX_SAMPLE_INLINE FirstPass<float> draw_in_one_pass(Cluster& cluster, Reader<Source>& reader,
+                                                    Noise noise, float temperature,
+                                                    float& thread_max) {
   using Keys = Order<float>;
   using Packets = Packet<typename Source::Stored>;
   // With up to this many tokens a thread, hashing them all is quicker than sharing a best score.
@@ -32,7 +29,7 @@ JAX_SAMPLE_INLINE OnePassDraw draw_in_one_pass(Cluster& cluster, Reader<Source>&
   const uint32_t unpruned = few ? ~0u : (1u << reader.kTokens) - 1;
   uint32_t load = 0, section = 0, step = 0;
   float best = -FLT_MAX, highest_queued = -kInfinity, section_max = -kInfinity;
-  float thread_max = -kInfinity;
+  thread_max = -kInfinity;
 
   const auto next = [&](Marked& marked, bool any_queued) {
     if (load >= reader.loads()) {
@@ -85,7 +82,7 @@ JAX_SAMPLE_INLINE OnePassDraw draw_in_one_pass(Cluster& cluster, Reader<Source>&
   const BestAndMax result = cluster.reduce<Max>(BestAndMax::of(argmax.best(), thread_max));
   const bool certain =
       result.best.is_certain() && fabsf(result.best.estimate()) < ApproxBest::kLargestEstimate;
-  return {{result.maximum(), certain ? int32_t(result.best.token) : -1}, thread_max};
+  return {result.maximum(), certain ? int32_t(result.best.token) : -1};
 }
 
 }  // namespace jax_sample::cuda

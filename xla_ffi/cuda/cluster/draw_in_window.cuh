@@ -30,7 +30,7 @@ template <class Source>
 JAX_SAMPLE_INLINE Candidate draw_in_window(Cluster& cluster, const Reader<Source>& reader,
                                            const Window<float>& window, const Draw& draw,
                                            Candidate best) {
-  const ApproxBest approx = cluster.reduce<Max>(best_in(reader, window, draw, best));
+  const ApproxBest approx = cluster.reduce<Max>(best_in(reader.for_a_pass(), window, draw, best));
   const float score = approx.estimate() * (1 / kLog2E);
   if (__builtin_expect(approx.is_certain(), true))
     return Order<float>::sort_key(score, approx.token);
@@ -39,7 +39,7 @@ JAX_SAMPLE_INLINE Candidate draw_in_window(Cluster& cluster, const Reader<Source
   // too, because `best` was only an estimate itself.
   best = Order<float>::at_least(score - 0.001f);
   for_each_in(
-      reader, {window.lowest, Order<float>::kNothing},
+      reader.for_a_pass(), {window.lowest, Order<float>::kNothing},
       [&](float logit, int32_t token, Candidate) { best = draw.consider(best, logit, token); });
   return cluster.reduce<Max>(best);
 }

@@ -37,27 +37,32 @@ JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settin
 // Returns the row's token. With `is_first`, this is the first row of the kernel.
 template <class Source, Task kTask>
 JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaunch launch,
-                                     const Problem& problem, uint32_t number, Block& block,
+                                     const Problem& problem, uint32_t number, StaticShared& shared, Block& block,
                                      bool is_first) {
   __shared__ SharedSettings fetched;
   const Settings& settings = fetched.settings;
   sources.fetch(problem.batch, number, fetched.words);
-  Reader<Source> reader(problem.logits_of<Source>(number));
-  if (threadIdx.x == 0) shared_logits<Source>() = reader.source();
-  if (is_first) Cluster::announce(static_shared().blocks);
-  reader.prefetch();
+  Passes<Source> passes(problem.logits_of<Source>(number), shared, block);
+  if (is_first) Cluster::announce(shared.blocks);
+  passes.prefetch();
   __pipeline_wait_prior(0);
   __syncthreads();
 
-  Passes<Source> passes(block);
   FirstPass<typename Source::Value> first;
   constexpr bool kGumbel = kTask == Task::kSample || kTask == Task::kLogprobs;
   if (!kGumbel || !can_draw_in_one_pass(problem, settings)) {
-    first = passes.scan(reader, is_first);
+    first = passes.scan(is_first);
     read_ahead<Source>(problem, launch.read_ahead);
   } else if constexpr (kGumbel) {
     const Noise noise = problem.noise_of(number, settings);
     first = passes.draw_in_one_pass(noise, settings.temperature, is_first);
+    if constexpr (kTask == Task::kSample) {
+      if (first.winner >= 0 && is_valid(settings, first.maximum)) {
+        if (passes.lane() == 0) problem.token.set(number, first.winner);
+        return first.winner;
+      }
+      first.winner = -1;  // Now it is a constant, which takes no register.
+    }
   }
   StreamedRow row(passes, first);
   return Rule<kTask, decltype(row)>::apply(problem, number, row, settings);
@@ -67,16 +72,17 @@ template <class Source, Task kTask>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     sample_rows(const __grid_constant__ SettingsSources sources, const ClusterLaunch launch,
                 const __grid_constant__ Problem problem) {
-  Block block(static_shared().warps);
+  __shared__ StaticShared shared;
+  Block block(shared.warps);
   if constexpr (kTask == Task::kSample || kTask == Task::kRandomSample) {
-    sample_row<Source, kTask>(sources, launch, problem, Cluster::number(), block, true);
+    sample_row<Source, kTask>(sources, launch, problem, Cluster::number(), shared, block, true);
   } else {
     if (launch.precedes_ours) let_next_kernel_start();
     Walk walk(problem, Cluster::number());
     int32_t token;
     do {
       token =
-          sample_row<Source, kTask>(sources, launch, problem, walk.row(), block, walk.is_at_root());
+          sample_row<Source, kTask>(sources, launch, problem, walk.row(), shared, block, walk.is_at_root());
     } while (problem.parents && walk.follow(token, block));
   }
 }

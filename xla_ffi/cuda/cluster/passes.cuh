@@ -7,7 +7,6 @@
 #include "cuda/cluster/draw_in_one_pass.cuh"
 #include "cuda/cluster/draw_in_window.cuh"
 #include "cuda/cluster/list_sort.cuh"
-#include "cuda/cluster/pass.cuh"
 #include "cuda/cluster/row_state.cuh"
 #include "cuda/cluster/value_histogram.cuh"
 #include "cuda/cluster/weight_sums.cuh"
@@ -17,6 +16,12 @@
 
 namespace jax_sample::cuda {
 
+struct StaticShared {
+  ReduceStorage warps;
+  ClusterStorage blocks;
+  uint32_t gathered;
+};
+
 template <class Source>
 class Passes {
  public:
@@ -24,122 +29,106 @@ class Passes {
   using SortKey = SortKeyOf<Value>;
   using StateStorage = WarpRowState<Value>;
 
-  JAX_SAMPLE_INLINE explicit Passes(Block& block) : block_(block) {}
+  JAX_SAMPLE_INLINE Passes(Source logits, StaticShared& shared, Block& block)
+      : reader_(logits), shared_(shared), block_(block), cluster_(block, shared.blocks) {}
 
-  JAX_SAMPLE_INLINE uint32_t lane() const { return Cluster::lane(); }
+  JAX_SAMPLE_INLINE uint32_t lane() const { return reader_.lane(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return Cluster::lanes(); }
-  static JAX_SAMPLE_INLINE uint32_t list_capacity() { return blockDim.x; }
+  JAX_SAMPLE_INLINE uint32_t list_capacity() const { return blockDim.x; }
   JAX_SAMPLE_INLINE int bin_bits() const { return Histogram<SortKey>::bin_bits(); }
   JAX_SAMPLE_INLINE bool writes_lists() const { return Cluster::block_rank() == 0; }
-  JAX_SAMPLE_INLINE Value at(int32_t token) const { return shared_logits<Source>().at(token); }
+  JAX_SAMPLE_INLINE Value at(int32_t token) const { return reader_.at(token); }
 
   JAX_SAMPLE_INLINE bool pruning_pays() const {
-    return shared_logits<Source>().size > tuning::kTokensForSecondRound * Cluster::blocks();
+    return reader_.size() > tuning::kTokensForSecondRound * Cluster::blocks();
   }
 
+  JAX_SAMPLE_INLINE void prefetch() const { reader_.prefetch(); }
+
   // The first pass is this one or the next. If it `joins`, it is the first of the whole kernel.
-  JAX_SAMPLE_INLINE FirstPass<Value> scan(Reader<Source>& reader, bool joins) {
-    thread_max_ = reader.scan_maxima();
+  JAX_SAMPLE_INLINE FirstPass<Value> scan(bool joins) {
+    thread_max_ = reader_.scan_maxima();
     if (joins) Cluster::join();
-    const auto bits = Order<Value>::bits_or_nan(thread_max_);
-    return {Order<Value>::value_of_bits(cluster().template reduce<Max>(bits))};
+    return {
+        Order<Value>::value_of_bits(cluster_.reduce<Max>(Order<Value>::bits_or_nan(thread_max_)))};
   }
 
   JAX_SAMPLE_INLINE FirstPass<Value> draw_in_one_pass(const Noise& noise, float temperature,
                                                       bool joins) {
-    if (joins) Cluster::join();
-    const OnePassDraw drawn = call([=](OwnPass& pass) {
-      pass.reader.prefetch();  // Joining empties L1.
-      return cuda::draw_in_one_pass(pass.cluster, pass.reader, noise, temperature);
-    });
-    thread_max_ = drawn.thread_max;
-    return drawn.row;
+    if (joins) Cluster::join();  // Joining empties L1, so the prefetch is repeated.
+    prefetch();
+    return cuda::draw_in_one_pass(cluster_, reader_, noise, temperature, thread_max_);
   }
 
   JAX_SAMPLE_INLINE SortKey first(Value maximum) {
-    return call([=](OwnPass& pass) {
-      uint32_t first = kLastIndex;
-      for_each_in(pass.reader, {Order<Value>::at_least(maximum), Order<Value>::kNothing},
-                  [&](Value, uint32_t token, SortKey) { first = min(first, token); });
-      return Order<Value>::sort_key(maximum, pass.cluster.template reduce<Min>(first));
-    });
+    uint32_t first = kLastIndex;
+    for_each_in(reader_.for_a_pass(), {Order<Value>::at_least(maximum), Order<Value>::kNothing},
+                [&](Value, uint32_t token, SortKey) { first = min(first, token); });
+    return Order<Value>::sort_key(maximum, cluster_.reduce<Min>(first));
   }
 
   JAX_SAMPLE_INLINE SortKey bound_for_count(Value maximum, int32_t count) {
-    Cluster own = cluster();
-    return Order<Value>::at_least(bound_from_maxima(block_, own, thread_max_, maximum, count));
+    return Order<Value>::at_least(bound_from_maxima(block_, cluster_, thread_max_, maximum, count));
   }
 
   JAX_SAMPLE_INLINE Window<float> window_for_count(float maximum, int32_t count) {
-    return call([=](OwnPass& pass) {
-      return window_from_counts(pass.block, pass.cluster, pass.reader, maximum, count);
-    });
+    return window_from_counts(block_, cluster_, reader_.for_a_pass(), maximum, count);
   }
 
   // Blocks that share a row go over it twice: first each counts its tokens, to learn where they go.
-  JAX_SAMPLE_INLINE int32_t list(Window<float> window, uint32_t first, const ListWriter& emit) {
-    return call([=](OwnPass& pass) {
-      uint32_t &gathered = static_shared().gathered, position = first, total = 0;
+  template <class Emit>
+  JAX_SAMPLE_INLINE int32_t list(Window<float> window, uint32_t position, Emit emit) {
+    uint32_t total = 0;
 #pragma unroll 1
-      for (bool counts = Cluster::is_shared();; counts = false) {
-        __syncthreads();
-        if (thread_number() == 0) gathered = 0;
-        __syncthreads();
-        for_each_in(pass.reader, window, [&](float, int32_t, SortKey key) {
-          const uint32_t at = atomicAdd(&gathered, 1);
-          if (!counts) emit(position + at, key);
-        });
-        __syncthreads();
-        const uint32_t own = gathered;
-        __syncthreads();
-        if (!counts) return max(total, own);
-        const RunningSum<uint32_t> running = pass.cluster.running_sum_of_blocks(own);
-        position += running.through_mine - own, total = running.total;
-      }
-    });
+    for (bool counts = Cluster::is_shared();; counts = false) {
+      __syncthreads();
+      if (thread_number() == 0) shared_.gathered = 0;
+      __syncthreads();
+      for_each_in(reader_.for_a_pass(), window, [&](float, int32_t, SortKey key) {
+        const uint32_t at = atomicAdd(&shared_.gathered, 1);
+        if (!counts) emit(position + at, key);
+      });
+      __syncthreads();
+      const uint32_t own = shared_.gathered;
+      __syncthreads();
+      if (!counts) return max(total, own);
+      const RunningSum<uint32_t> running = cluster_.running_sum_of_blocks(own);
+      position += running.through_mine - own, total = running.total;
+    }
   }
 
   JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale,
                                            bool sums_wanted) {
     if constexpr (std::is_same_v<Source, LogitSource<BFloat16>>) {
-      if (sums_wanted) {
-        const Bracket<float> exact = call([=](OwnPass& pass) {
-          const auto weigh_row = [&] {
-            return weigh(pass.block, Order<float>::kNothing, scale).outer;
-          };
-          return bracket_from_values(pass.block, pass.cluster, pass.reader, share, scale,
-                                     weigh_row);
-        });
-        if (exact.within.count) return exact;
-      }
+      const auto weigh_row = [&] {
+        return cluster_.reduce<Sum>(
+            sum_whole_row(reader_.for_a_pass(), Order<float>::kNothing, scale).outer);
+      };
+      Bracket<float> exact;
+      if (sums_wanted && bracket_from_values(block_, cluster_, reader_.for_a_pass(), share, scale,
+                                             weigh_row, exact))
+        return exact;
     }
-    return call([=](OwnPass& pass) {
-      return bracket_from_counts(pass.block, pass.cluster, pass.reader, share, scale);
-    });
+    return bracket_from_counts(block_, cluster_, reader_.for_a_pass(), share, scale);
   }
 
   JAX_SAMPLE_INLINE Gathered<Value> gather(Window<Value> window) {
-    return call([=](OwnPass& pass) -> Gathered<Value> {
-      uint32_t& gathered = static_shared().gathered;
-      if (thread_number() == 0) gathered = 0;
-      __syncthreads();
-      SortKey* found = Cluster::is_shared() ? short_list() : unsorted();
-      Window<Value> extent = {window.highest, window.lowest};
-      for_each_in(pass.reader, window, [&](Value, int32_t, SortKey key) {
-        const uint32_t position = atomicAdd(&gathered, 1);
-        if (position < list_capacity()) found[position] = key;
-        extent = {min(extent.lowest, key), max(extent.highest, key)};
-      });
-      __syncthreads();
-
-      uint32_t total = gathered;
-      if (Cluster::is_shared())
-        total = pass.cluster.concatenate(found, total, unsorted(), list_capacity());
-      if (total <= list_capacity()) return {total};
-      return {total,
-              {pass.cluster.template reduce<Min>(extent.lowest),
-               pass.cluster.template reduce<Max>(extent.highest)}};
+    if (thread_number() == 0) shared_.gathered = 0;
+    __syncthreads();
+    SortKey* found = Cluster::is_shared() ? short_list() : unsorted();
+    Window<Value> extent = {window.highest, window.lowest};
+    for_each_in(reader_.for_a_pass(), window, [&](Value, int32_t, SortKey key) {
+      const uint32_t position = atomicAdd(&shared_.gathered, 1);
+      if (position < list_capacity()) found[position] = key;
+      extent = {min(extent.lowest, key), max(extent.highest, key)};
     });
+    __syncthreads();
+
+    uint32_t total = shared_.gathered;
+    if (Cluster::is_shared())
+      total = cluster_.concatenate(found, total, unsorted(), list_capacity());
+    if (total <= list_capacity()) return {total};
+    return {total, {cluster_.reduce<Min>(extent.lowest), cluster_.reduce<Max>(extent.highest)}};
   }
 
   JAX_SAMPLE_INLINE void sort(uint32_t count, const Scale<Value>& scale, bool last_use) {
@@ -163,121 +152,92 @@ class Passes {
 
   JAX_SAMPLE_INLINE FoundBin find_bin(Window<Value> window, int shift,
                                       const Measure<Value>& measure, Weight target) {
-    return call([=](OwnPass& pass) -> FoundBin {
-      Histogram<SortKey> histogram;
-      for_each_in(pass.reader, window, [&](Value logit, int32_t, SortKey key) {
-        const uint32_t bin = uint32_t((window.highest - key) >> shift);
-        measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
-      });
-      const Weight mine = histogram.template total<Weight>(pass.cluster);
-      const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
-      const bool passed =
-          pass.block.running_sum(mine).through_mine < target && thread_number() < last;
-      return {pass.block.count(passed), pass.block.template reduce<Sum>(passed ? mine : 0)};
+    Histogram<SortKey> histogram;
+    for_each_in(reader_.for_a_pass(), window, [&](Value logit, int32_t, SortKey key) {
+      const uint32_t bin = uint32_t((window.highest - key) >> shift);
+      measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
     });
+    const Weight mine = histogram.template total<Weight>(cluster_);
+    const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
+    const bool passed = block_.running_sum(mine).through_mine < target && thread_number() < last;
+    return {block_.count(passed), block_.reduce<Sum>(passed ? mine : 0)};
   }
 
   JAX_SAMPLE_INLINE NestedSums nested_sums(SortKey outer, SortKey inner,
                                            const Scale<Value>& scale) {
-    if (outer == Order<Value>::at_least(Order<Value>::kLowestFinite))
-      return weigh(block_, inner, scale);
-    return call([=](OwnPass& pass) {
-      NestedSums own = {};
-      for_each_in(pass.reader, {outer, Order<Value>::kNothing},
+    NestedSums own = {};
+    if (outer == Order<Value>::at_least(Order<Value>::kLowestFinite)) {
+      own = sum_whole_row(reader_.for_a_pass(), inner, scale);
+    } else {
+      for_each_in(reader_.for_a_pass(), {outer, Order<Value>::kNothing},
                   [&](Value logit, int32_t, SortKey key) {
                     const Weight weight = scale.weight(logit);
                     own.outer += weight;
                     if (key >= inner) own.inner = own.inner + WeightAndCount{weight, 1};
                   });
-      return pass.cluster.template reduce<Sum>(own);
-    });
+    }
+    return cluster_.reduce<Sum>(own);
   }
 
   JAX_SAMPLE_INLINE Candidate draw_in_window(const Window<float>& window, const Draw& draw,
                                              Candidate best) {
-    return call([=](OwnPass& pass) {
-      return cuda::draw_in_window(pass.cluster, pass.reader, window, draw, best);
-    });
+    return cuda::draw_in_window(cluster_, reader_, window, draw, best);
   }
 
   JAX_SAMPLE_INLINE SoftmaxSums softmax_sums(const Scale<float>& scale, SoftmaxExtras extras) {
-    return call([=](OwnPass& pass) {
-      SoftmaxSums own = {};
-      for_each_tile(pass, scale, extras, {0, indexed_tiles(pass.reader.size())},
-                    [&](uint32_t, SoftmaxSums tile) { own = own + tile; });
-      if (warp_lane() != 0) own = {};
-      pass.reader.for_each_edit([&](float logit, int32_t token) {
-        if (Order<float>::sort_key(logit, token) < scale.finite_cut()) return;
-        own = own + SoftmaxSums{scale.weight(logit), scale.surprisal(logit), 1};
-      });
-      return pass.cluster.template reduce<Sum>(own);
+    SoftmaxSums own = {};
+    for_each_tile(scale, extras, {0, indexed_tiles(reader_.size())},
+                  [&](uint32_t, SoftmaxSums tile) { own = own + tile; });
+    if (warp_lane() != 0) own = {};
+    reader_.for_a_pass().for_each_edit([&](float logit, int32_t token) {
+      if (Order<float>::sort_key(logit, token) < scale.finite_cut()) return;
+      own = own + SoftmaxSums{scale.weight(logit), scale.surprisal(logit), 1};
     });
+    return cluster_.reduce<Sum>(own);
   }
 
   JAX_SAMPLE_INLINE Weight surprisal(SortKey cut, const Scale<float>& scale) {
-    return sum_kept(cut, scale, /*counts=*/false);
+    Weight own = 0;
+    for_each_in(reader_.for_a_pass(), {cut, Order<float>::kNothing},
+                [&](float logit, int32_t, SortKey) { own += scale.surprisal(logit); });
+    return cluster_.reduce<Sum>(own);
   }
 
-  JAX_SAMPLE_INLINE uint32_t count_kept(SortKey cut) { return sum_kept(cut, {}, /*counts=*/true); }
+  JAX_SAMPLE_INLINE uint32_t count_kept(SortKey cut) {
+    uint32_t own = 0;
+    for_each_in(reader_.for_a_pass(), {cut, Order<float>::kNothing},
+                [&](float, int32_t, SortKey) { ++own; });
+    return cluster_.reduce<Sum>(own);
+  }
 
   JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
-    return call([=](OwnPass& pass) {
-      return cuda::invert_cdf(pass.block, pass.reader.source(), cdf, u, [&](const TileBins& bins) {
-        Histogram<SortKey> histogram;
-        const auto add_token = [&](float logit, uint32_t token) {
-          const uint32_t tile = token / kTileTokens;
-          if (bins.contains(tile)) histogram.add(bins.bin_of(tile), cdf.scale.weight(logit));
-        };
-        if (cdf.keeps_all) {
-          for_each_tile(pass, cdf.scale, {}, bins, [&](uint32_t tile, SoftmaxSums sums) {
-            if (warp_lane() == 0) histogram.add(bins.bin_of(tile), sums.total);
-          });
-          pass.reader.for_each_edit(add_token);
-        } else {
-          for_each_in(pass.reader, {cdf.cut, Order<float>::kNothing},
-                      [&](float logit, uint32_t token, SortKey) { add_token(logit, token); });
-        }
-        return histogram.template total<Weight>(pass.cluster);
-      });
+    return cuda::invert_cdf(block_, reader_.source(), cdf, u, [&](const TileBins& bins) {
+      Histogram<SortKey> histogram;
+      const auto add_token = [&](float logit, uint32_t token) {
+        const uint32_t tile = token / kTileTokens;
+        if (bins.contains(tile)) histogram.add(bins.bin_of(tile), cdf.scale.weight(logit));
+      };
+      if (cdf.keeps_all) {
+        for_each_tile(cdf.scale, {}, bins, [&](uint32_t tile, SoftmaxSums sums) {
+          if (warp_lane() == 0) histogram.add(bins.bin_of(tile), sums.total);
+        });
+        reader_.for_a_pass().for_each_edit(add_token);
+      } else {
+        for_each_in(reader_.for_a_pass(), {cdf.cut, Order<float>::kNothing},
+                    [&](float logit, uint32_t token, SortKey) { add_token(logit, token); });
+      }
+      return histogram.template total<Weight>(cluster_);
     });
   }
 
  private:
-  using OwnPass = Pass<Source>;
-
-  template <class Body>
-  JAX_SAMPLE_INLINE auto call(Body body) {
-    return call_pass<Source>(block_, body);
-  }
-
-  JAX_SAMPLE_INLINE Cluster cluster() { return {block_, static_shared().blocks}; }
-
-  // The weight of the whole row, and the sums over what `cut` keeps.
-  static JAX_SAMPLE_INLINE NestedSums weigh(Block& block, SortKey cut, const Scale<Value>& scale) {
-    return call_pass<Source>(block, [=](OwnPass& pass) {
-      return pass.cluster.template reduce<Sum>(sum_whole_row(pass.reader, cut, scale));
-    });
-  }
-
-  // The number or the surprisal of the tokens that `cut` keeps.
-  JAX_SAMPLE_INLINE Weight sum_kept(SortKey cut, const Scale<float>& scale, bool counts) {
-    return call([=](OwnPass& pass) {
-      Weight own = 0;
-      for_each_in(pass.reader, {cut, Order<float>::kNothing}, [&](float logit, int32_t, SortKey) {
-        own += counts ? 1 : scale.surprisal(logit);
-      });
-      return pass.cluster.template reduce<Sum>(own);
-    });
-  }
-
   template <class Visit>
-  static JAX_SAMPLE_INLINE void for_each_tile(const OwnPass& pass, const Scale<float>& scale,
-                                              SoftmaxExtras extras, const TileBins& tiles,
-                                              Visit visit) {
+  JAX_SAMPLE_INLINE void for_each_tile(const Scale<float>& scale, SoftmaxExtras extras,
+                                       const TileBins& tiles, Visit visit) const {
     // The shuffle tells the compiler that all lanes agree.
     const uint32_t warp = __shfl_sync(kAllLanes, Cluster::warp(), 0);
-    for_each_softmax_tile<WarpTile<Source>>(pass.reader.source(), scale, extras, tiles.first,
-                                            tiles.end, warp, Cluster::lanes() / kWarp, visit);
+    for_each_softmax_tile<WarpTile<Source>>(reader_.for_a_pass().source(), scale, extras,
+                                            tiles.first, tiles.end, warp, lanes() / kWarp, visit);
   }
 
   static JAX_SAMPLE_INLINE SortKey* short_list() {
@@ -293,7 +253,10 @@ class Passes {
     return reinterpret_cast<Weight*>(unsorted());
   }
 
+  Reader<Source> reader_;
+  StaticShared& shared_;
   Block& block_;
+  Cluster cluster_;
   Value thread_max_;
 };
 

@@ -55,6 +55,21 @@ class Reader {
     section_loads_ = (loads_ + kSectionsPerThread - 1) / kSectionsPerThread;
   }
 
+  // A copy that the compiler cannot relate to this one. It would otherwise share what the passes
+  // derive from these, and hold all that in registers, or spill it, from first pass to last.
+  JAX_SAMPLE_INLINE Reader for_a_pass() const {
+    Reader copy = *this;
+    copy.lane_ = opaque(lane_), copy.lanes_ = opaque(lanes_);
+    copy.head_ = opaque(head_), copy.packets_ = opaque(packets_);
+    copy.logits_.mask.word_count = opaque(logits_.mask.word_count);
+    if constexpr (Source::kEdited) {
+      Edits& edits = copy.logits_.edits;
+      edits.record = opaque(edits.record), edits.count = opaque(edits.count);
+      edits.layout = EditLayout(opaque(logits_.size));
+    }
+    return copy;
+  }
+
   JAX_SAMPLE_INLINE const Source& source() const { return logits_; }
   JAX_SAMPLE_INLINE uint32_t lane() const { return lane_; }
   JAX_SAMPLE_INLINE int32_t size() const { return logits_.size; }

@@ -12,13 +12,13 @@
 
 namespace jax_sample::cuda {
 
-// A bracket with its sums, or one of zeros if the cut is not within the histogram.
+// Returns whether the cut is within the histogram, and if so sets `bracket`, with its sums.
 // weigh_row() gives the weight of the whole row.
 template <class Source, class WeighRow>
-JAX_SAMPLE_INLINE Bracket<float> bracket_from_values(Block& block, Cluster& cluster,
-                                                     const Reader<Source>& reader, float share,
-                                                     const Scale<float>& scale,
-                                                     WeighRow weigh_row) {
+JAX_SAMPLE_INLINE bool bracket_from_values(Block& block, Cluster& cluster,
+                                           const Reader<Source>& reader, float share,
+                                           const Scale<float>& scale, WeighRow weigh_row,
+                                           Bracket<float>& bracket) {
   using Bins = Histogram<SortKeyOf<float>>;
   // Going down from a positive maximum lowers a float's bits, and from a negative one raises them.
   // Either way, a token of the other sign is further off than any bin.
@@ -29,7 +29,8 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_values(Block& block, Cluster& clus
   // Where the bins end this close to the maximum, the cut is probably beyond them.
   constexpr float kLeastDepth = 8;
   const float beyond = value_of(Bins::bins());
-  if (!(beyond > -FLT_MAX && scale.maximum - beyond > kLeastDepth * scale.temperature)) return {};
+  if (!(beyond > -FLT_MAX && scale.maximum - beyond > kLeastDepth * scale.temperature))
+    return false;
 
   Bins histogram;
   reader.for_each_packet([&](const auto& logits, uint32_t) {
@@ -44,7 +45,7 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_values(Block& block, Cluster& clus
   const Weight each = scale.weight(value_of(thread_number()));
   const RunningSum<Weight> weight = block.running_sum(count * each);
   const Weight threshold = share_of(share, max(whole_row, weight.total));
-  if (weight.total < threshold) return {};
+  if (weight.total < threshold) return false;
 
   struct Found {
     Weight weight_before;
@@ -56,10 +57,11 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_values(Block& block, Cluster& clus
   found = block.broadcast(holds_cut, found);
 
   const float tied = value_of(found.bin);
-  return {{Order<float>::at_least(tied), Order<float>::at_most(tied)},
-          Order<float>::at_most(tied) + 1,
-          {found.weight_before, found.count_before},
-          {found.ties_kept * scale.weight(tied), found.ties_kept}};
+  bracket = {{Order<float>::at_least(tied), Order<float>::at_most(tied)},
+             Order<float>::at_most(tied) + 1,
+             {found.weight_before, found.count_before},
+             {found.ties_kept * scale.weight(tied), found.ties_kept}};
+  return true;
 }
 
 }  // namespace jax_sample::cuda

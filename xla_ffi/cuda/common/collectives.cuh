@@ -138,13 +138,8 @@ struct ReduceStorage {
 // The block's size is a launch-time choice, which rules out CUB's block primitives.
 class Block {
  public:
-  JAX_SAMPLE_INLINE explicit Block(ReduceStorage& storage, uint32_t threads = blockDim.x,
-                                   uint32_t turns = 0)
-      : storage_(storage), threads_(threads), turns_(turns) {}
-
-  // A function that is not inlined makes a Block of its own, and these two carry the turns over.
-  JAX_SAMPLE_INLINE uint32_t turns() const { return turns_; }
-  JAX_SAMPLE_INLINE void resume(uint32_t turns) { turns_ = turns; }
+  JAX_SAMPLE_INLINE explicit Block(ReduceStorage& storage, uint32_t threads = blockDim.x)
+      : storage_(storage), threads_(threads) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return thread_number(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return threads_; }
@@ -211,8 +206,9 @@ class Block {
 
   ReduceStorage& storage_;
   uint32_t threads_;
-  // Bit 0 says which bank is the block's next. The higher bits count the cluster's exchanges.
-  uint32_t turns_;
+  // Bit 0 says which bank is the block's next. The higher bits count the cluster's exchanges. They
+  // belong in Cluster, but a second counter there was spilled to local memory.
+  uint32_t turns_ = 0;
 };
 
 }  // namespace jax_sample::cuda
