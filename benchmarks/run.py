@@ -1,96 +1,33 @@
-"""Times jax_sample beside plain JAX, FlashInfer, vLLM and PyTorch on JAX's default device."""
+"""Times jax_sample beside plain JAX and the peers that are installed, on JAX's default device."""
 
 import argparse
-import concurrent.futures
+import contextlib
+import dataclasses
 import functools
-import itertools
-import math
+import importlib.metadata
+import importlib.util
+import json
 import os
+import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-# Even one kernel should replay as a CUDA graph, and PyTorch needs some of the card's memory.
-os.environ["XLA_FLAGS"] = f"--xla_gpu_graph_min_graph_size=1 {os.environ.get('XLA_FLAGS', '')}"
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+from harness import floor, make_logits, processes, results
+from harness.results import Record
+from harness.selection import LABELS, Selection, family
+from harness.task import Task
+from report import page
+from suites import SUITES
 
-import end_to_end
-import floor
-import jax
-import make_logits
-import one_shard
-import peers
-import report
-import results
-import rl_suites
-import step_suites
-import suites
-import sweep_suites
-import workloads
-from cell import Source
-from results import Record, recording_failure
-from selection import GROUPS, LABELS, Selection
-from timing import Job
-from tqdm import tqdm
-
-HERE, START = Path(__file__).parent, time.monotonic()
-MOST_PEER_COMPILE_SECONDS = 600
-SUITES_FOR_ANY_DEVICE = [
-    suites.grid, step_suites.steps, step_suites.drafts, step_suites.top_tokens, rl_suites.rollouts,
-    rl_suites.scoring, rl_suites.head, rl_suites.particles, rl_suites.many_draws,
-    one_shard.one_shard, step_suites.xla, sweep_suites.short_rows, sweep_suites.sweep,
-    suites.cliffs, end_to_end.decoding,
-]  # fmt: skip
-SUITES_FOR = {
-    "gpu": [suites.per_row, suites.serving, suites.no_clusters, suites.operator],
-    "cpu": [suites.scaling],
-}
-Add = Callable[[str, Record], None]  # to the named suite
-Program = tuple[str, Job, concurrent.futures.Future[jax.stages.Compiled]]
-progress = functools.partial(tqdm, disable=None)  # Only on a terminal.
-
-
-def compile_all(jobs: dict[str, Iterable[Job]], add: Add, deadline: float) -> list[Program]:
-    """Compiling takes longer than timing, so it runs in threads.
-
-    It ends before any timing starts, since XLA tries its kernels on the device as it compiles.
-    """
-
-    def check_time() -> None:
-        if time.monotonic() > deadline:
-            raise TimeoutError("--compile-seconds ran out")
-
-    def compile_in_time(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        check_time()
-        return lowered.compile()
-
-    started = []
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        for suite, own_jobs in jobs.items():
-            add_to_suite = functools.partial(add, suite)
-            with recording_failure(add_to_suite, {"by": "the rest of the suite"}):
-                check_time()
-                for job in progress(own_jobs, f"{suite}: tracing"):
-                    check_time()
-                    with recording_failure(add_to_suite, job.labels):
-                        started.append((suite, job, pool.submit(compile_in_time, job.lower())))
-            say(f"{suite}: traced")
-        for *_, program in progress(started, "compiling"):
-            concurrent.futures.wait([program])
-    return started
-
-
-def time_all(programs: list[Program], add: Add) -> None:
-    for suite, own in itertools.groupby(programs, key=lambda program: program[0]):
-        for _, job, program in progress(list(own), f"{suite}: timing"):
-            with recording_failure(functools.partial(add, suite), job.labels):
-                add(suite, job.labels | job.figures(program.result()))
-        say(f"{suite}: timed")
-
-
-def say(event: str) -> None:
-    print(f"{time.monotonic() - START:5.0f} s  {event}", flush=True)
+HERE = Path(__file__).parent
+PACKAGES = ("jax", "torch", "triton", "flashinfer-python", "liger-kernel", "marin-levanter")
+MODULES = {"flashinfer": "flashinfer", "vllm": "vllm", "liger": "liger_kernel"}
+PROBE = (
+    "import jax, json; d = jax.devices()[0]; "
+    "print(json.dumps({'platform': d.platform, 'device': d.device_kind}))"
+)
 
 
 def label_values(text: str) -> tuple[str, list[str]]:
@@ -100,86 +37,144 @@ def label_values(text: str) -> tuple[str, list[str]]:
     return label, values.split(",")
 
 
-def command_line(names: list[str]) -> argparse.ArgumentParser:
+def tuning(text: str) -> tuple[str, dict[str, Any]]:
+    fields = (field.split("=") for field in text.split(","))
+    return f"ours+{text}", {name: int(x) if x.isdigit() else x for name, x in fields}
+
+
+def copy_of(package: str, text: str) -> str:
+    if not (Path(text) / package).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} has no folder {package}")
+    return str(Path(text).resolve())
+
+
+def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logits", type=Path, help="a folder of [rows, V] .npy files, one a model")
-    parser.add_argument("--output", type=Path, default=HERE / "output" / "results.json")
-    parser.add_argument("--suites", nargs="+", choices=[*names, "all"], default=["grid"])
-    parser.add_argument(
-        "--without",
-        nargs="+",
-        default=[],
-        metavar="CONTENDER",
-        help=f"such as cub, jax or jax/by_sort, or a group: {', '.join(GROUPS)}",
+    add, several = (
+        parser.add_argument,
+        functools.partial(parser.add_argument, nargs="+", default=[]),
     )
-    parser.add_argument(
+    several("--suites", choices=[*SUITES, "all"], default=["grid"])
+    several(
         "--only",
-        nargs="+",
-        default=[],
         type=label_values,
         metavar="LABEL=VALUES",
-        help=f"such as rows=128,1024 or by=fused,floor. The labels are {', '.join(LABELS)}",
+        help=f"such as rows=128,1024 or by=ours,floor. The labels are {', '.join(LABELS)}",
     )
-    parser.add_argument(
+    several("--without", metavar="BY", help="such as vllm, ours+high or jax/by_sort")
+    several(
+        "--tuning",
+        type=tuning,
+        metavar="FIELD=VALUE,...",
+        help="also time each of these Tunings, such as implementation=xla or cluster_blocks=1",
+    )
+    add(
+        "--baseline",
+        type=functools.partial(copy_of, "jax_sample"),
+        metavar="FOLDER",
+        help="also time the jax_sample that pip install --target FOLDER has put there",
+    )
+    add(
+        "--other-vllm",
+        type=functools.partial(copy_of, "vllm"),
+        metavar="FOLDER",
+        help="the same for a second version of vLLM. The faster counts in each cell",
+    )
+    add("--logits", type=Path, help="a folder of [rows, V] .npy files, one a model")
+    add(
+        "--output",
+        type=Path,
+        default=HERE / "output" / "results",
+        help="what the .jsonl, the .md and the .png are called",
+    )
+    add(
+        "--processes",
+        type=int,
+        default=os.cpu_count(),
+        help="how many compile at once. Each holds its inputs on the device",
+    )
+    add(
         "--compile-seconds",
         type=float,
-        default=math.inf,
-        help="give up on the jobs that have not begun to compile by then, and time the others",
+        default=3600,
+        help="after this long, a process times only what it has compiled",
     )
-    parser.add_argument("--json-only", action="store_true", help="write no tables and no plots")
-    return parser
+    several(
+        "--report",
+        type=Path,
+        metavar="JSONL",
+        help="time nothing, and write the .md and the .png of these runs",
+    )
+    return parser  # fmt: skip
+
+
+def probe() -> Record:
+    """This process leaves the device alone, since a TPU admits only one at a time."""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    printed = subprocess.check_output([sys.executable, "-c", PROBE], env=environment, text=True)
+    setup = json.loads(printed.splitlines()[-1])
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            setup[package] = importlib.metadata.version(package)
+    return setup
+
+
+def tasks(options: argparse.Namespace, platform: str, models: list[str]) -> Iterator[Task]:
+    whole = Selection(options.without, dict(options.only))
+    # The grid has the most programs, so each of its models gets processes of its own.
+    by_model = [
+        dataclasses.replace(whole, only=whole.only | {"model": [model]})
+        for model in models
+        if whole.allows({"model": model})
+    ]
+    for suite in SUITES if "all" in options.suites else options.suites:
+        for part in by_model if suite == "grid" else [whole]:
+            task = functools.partial(
+                Task, suite, logits=str(options.logits), selection=part,
+                compile_seconds=options.compile_seconds,
+            )  # fmt: skip
+            if any(map(part.wants_family, ("ours", "floor", "jax", "levanter"))):
+                yield task("ours")
+            yield from (task(by, tuning=fields) for by, fields in options.tuning)
+            if options.baseline and part.wants_family("baseline"):
+                yield task("baseline", folder=options.baseline)
+            for peer in filter(part.wants_family, SUITES[suite].torch_peers):
+                if platform == "gpu" and importlib.util.find_spec(MODULES[peer]):
+                    yield task(peer)
+                if platform == "gpu" and peer == "vllm" and options.other_vllm:
+                    yield task(peer, folder=options.other_vllm)
+
+
+def time_all(options: argparse.Namespace, path: Path) -> None:
+    if not options.logits:
+        options.logits = HERE / "logits"
+        if len([*options.logits.glob("*.npy")]) < len(make_logits.MODELS):
+            make_logits.save_all(options.logits)
+    if not (models := sorted(file.stem for file in options.logits.glob("*.npy"))):
+        raise ValueError(f"{options.logits} has no .npy file")
+    platform = (setup := probe())["platform"]
+    if platform == "gpu":
+        floor.build()
+    path.write_text(json.dumps(setup) + "\n")
+    most = options.processes if platform in ("cpu", "gpu") else 1
+    for wave in processes.waves(tasks(options, platform, models), most):
+        add = functools.partial(results.append, path)
+        processes.run_wave(wave, add, seconds_a_job=30 if platform == "gpu" else 600)
 
 
 def main() -> int:
-    device = jax.devices()[0]
-    timed = {suite.__name__: suite for suite in SUITES_FOR_ANY_DEVICE + SUITES_FOR[device.platform]}
-    parser = command_line(every := [*timed, "eager"])
-    options = parser.parse_args()
-    names = every if "all" in options.suites else options.suites
-    selection = Selection(options.without, dict(options.only))
-    floor.build()
-
-    logits = options.logits or HERE / "logits"
-    if not options.logits and len(workloads.load(logits)) < len(make_logits.MODELS):
-        make_logits.save_all(logits)
-    if not (models := workloads.load(logits)):
-        parser.error(f"{logits} has no .npy file")
-
-    run = {"platform": device.platform, "device": device.device_kind, "jax": jax.__version__}
-    run["suites"] = {}
+    options = (parser := command_line()).parse_args()
     options.output.parent.mkdir(parents=True, exist_ok=True)
-
-    def add(suite: str, record: Record) -> None:
-        run["suites"].setdefault(suite, []).append(record)
-        results.save(run, options.output)
-
-    others = peers.start(logits, models, names, selection) if device.platform == "gpu" else []
-    source, deadline = Source(models, selection), START + options.compile_seconds
-
-    def selected_jobs(name: str) -> Iterable[Job]:
-        yield from (job for job in timed[name](source) if selection.wants(job.labels))
-
-    programs = compile_all({x: selected_jobs(x) for x in names if x in timed}, add, deadline)
-    say(f"{len(programs)} programs compiled")
-    for peer in others:
-        left = min(deadline, START + MOST_PEER_COMPILE_SECONDS) - time.monotonic()
-        peer.wait_until_compiled(max(left, 1))
-        say(f"{peer.suite}: {peer.name} {'compiled' if peer.is_ready else 'did not compile'}")
-    for peer in progress(others, "peers: timing"):
-        with recording_failure(functools.partial(add, peer.suite), {"by": peer.name}):
-            peer.measure(add)
-        say(f"{peer.suite}: {peer.name} timed")
-    time_all(programs, add)
-    if "eager" in names:
-        for record in end_to_end.eager():
-            add("eager", record)
-
-    if not run["suites"]:
+    try:
+        if not options.report:
+            time_all(options, path := options.output.with_suffix(".jsonl"))
+        run = results.read(options.report or [path])
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if not run.records:
         parser.error("--only and --without leave no job to run")
-    if not options.json_only:
-        print(report.write(options.output))
-    print(f"Wrote {options.output}.")
-    return int(any(map(report.is_our_failure, (x for xs in run["suites"].values() for x in xs))))
+    print(page.write(run, options.output))
+    return int(any("error" in x and family(x["by"]) == "ours" for x in run.records))
 
 
 if __name__ == "__main__":

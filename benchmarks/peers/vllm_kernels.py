@@ -1,13 +1,11 @@
 """vLLM's Triton kernels, in the order in which its server calls them."""
 
-from collections.abc import Callable
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-import workloads
-from torch_timing import on_gpu
 from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
 from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
 from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
@@ -15,7 +13,11 @@ from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 from vllm.v1.worker.gpu.sample.penalties import apply_penalties
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 
-Step = Callable[[torch.Tensor], Any]
+from harness import workloads
+from peers.torch_timing import Step, on_gpu
+
+# Before 0.36.0, the server tells the filter whether any row has a top-p and no top-k.
+TAKES_HINT = "has_topp_only_rows" in inspect.signature(apply_top_k_top_p_triton).parameters
 
 
 class Batch:
@@ -29,8 +31,8 @@ class Batch:
         }
         self.requests = on_gpu(np.arange(rows), "int32")
         self.seeds, self.positions = self.requests.long(), on_gpu(np.zeros(rows), "int64")
-        # The server knows this on the host, and small batches skip some kernels without it.
-        self.has_top_p_alone = bool(np.any(settings.get("top_k", np.inf) >= workloads.QWEN_VOCAB))
+        has_top_p_alone = bool(np.any(settings.get("top_k", np.inf) >= workloads.QWEN_VOCAB))
+        self.hint = {"has_topp_only_rows": has_top_p_alone} if TAKES_HINT else {}
 
     def writable(self, logits: torch.Tensor) -> torch.Tensor:
         """The filters write to float32 logits."""
@@ -44,9 +46,7 @@ class Batch:
         if "top_p" not in self.given:
             return logits
         top_k, top_p = self.settings.get("top_k"), self.settings["top_p"]
-        return apply_top_k_top_p_triton(
-            logits, top_k, top_p, has_topp_only_rows=self.has_top_p_alone
-        )
+        return apply_top_k_top_p_triton(logits, top_k, top_p, **self.hint)
 
     def draw(self, logits: torch.Tensor) -> torch.Tensor:
         return gumbel_sample(
@@ -68,6 +68,10 @@ def rollout(rows: int, **settings: Any) -> Step:
         return compute_token_logprobs(kept, batch.draw(kept)[:, None])
 
     return step
+
+
+def log_prob(tokens: torch.Tensor) -> Step:
+    return lambda logits: compute_token_logprobs(logits, tokens[:, None])
 
 
 def serve_all(rows: int) -> Step:
@@ -92,7 +96,9 @@ def serve_all(rows: int) -> Step:
     return step
 
 
-def verify_draft(tokens: torch.Tensor, draft: torch.Tensor, **settings: Any) -> Step:
+def verify_draft(
+    tokens: torch.Tensor, draft: torch.Tensor, method: str = "token", **settings: Any
+) -> Step:
     """A step on the target's logits, with the positions of all sequences along one axis."""
     sequences, positions = len(tokens), tokens.shape[1] + 1
     per_sequence = Batch(sequences, **settings)
@@ -113,6 +119,11 @@ def verify_draft(tokens: torch.Tensor, draft: torch.Tensor, **settings: Any) -> 
 
     def step(target: torch.Tensor) -> Any:
         kept = per_position.filtered(per_position.writable(target))
-        return rejection_sample(kept, *arguments, skip_masked_vocab_blocks=bool(settings))
+        return rejection_sample(
+            kept,
+            *arguments,
+            use_block_verification=method == "block",
+            skip_masked_vocab_blocks=bool(settings),
+        )
 
     return step

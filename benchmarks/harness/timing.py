@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import operator
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,33 +10,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from harness.clock import median_seconds
+from harness.results import Record
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
 
 @dataclasses.dataclass
 class Job:
     labels: dict[str, Any]
     function: Callable[[jax.Array, Any], Any]  # Every array that it returns counts as read.
     inputs: Sequence[Any]  # which the calls take in turn
-    calls: int  # A single call suits one that takes long, and also gives XLA's count of bytes.
-    repeats: int = 1  # of all the calls, in a loop on a GPU
+    calls: int  # A single call suits one that takes long.
+    repeats: int = 1  # of all the calls, in a loop on an accelerator
     key_shape: tuple[int, ...] = ()
+    warm: bool = False
+    whole_run: bool = False  # The time is that of all the calls, and not of one.
+    describe: Callable[[Any], Record] | None = None  # more figures, from the calls' mean result
 
     def __post_init__(self) -> None:
         # XLA's CPU compiler looks through barriers. It would move the calls out of the loop, and
         # in jax 0.10 merge those that share an argument, so there each call gets its own.
-        if jax.default_backend() != "gpu":
+        if on_cpu():
             self.repeats = 1
             self.inputs = [self.inputs[at % len(self.inputs)] for at in range(self.calls)]
-
-    @property
-    def is_single(self) -> bool:
-        return self.calls == self.repeats == 1
 
     def arguments(self) -> tuple[Any, Any]:
         return _keys(self.calls, self.key_shape), self.inputs[: self.calls]
 
     def lower(self) -> jax.stages.Lowered:
         function = jax.jit(self.function)
-        if self.is_single:
+        if self.calls == self.repeats == 1:
             once = jax.jit(lambda keys, inputs: function(keys[0], inputs[0]))
             return once.lower(*self.arguments())
 
@@ -59,14 +63,17 @@ class Job:
 
         return jax.jit(repeat).lower(*self.arguments())
 
-    def figures(self, program: jax.stages.Compiled) -> dict[str, float]:
-        arguments = self.arguments()
-        seconds = median_seconds(lambda: program(*arguments)) / (self.calls * self.repeats)
+    def figures(self, program: jax.stages.Compiled) -> Record:
+        run = functools.partial(program, *self.arguments())
+        seconds = median_seconds(run, jax.block_until_ready, self.warm)
+        figures = {"microseconds": 1e6 * seconds / self.repeats}
+        if not self.whole_run:
+            figures["microseconds"] /= self.calls
         # The calls of a chain run in turn, so they share their scratch.
-        scratch = program.memory_analysis().temp_size_in_bytes
-        figures = {"microseconds": 1e6 * seconds, "scratch_bytes": scratch}
-        if self.is_single:
-            figures["bytes_accessed"] = program.cost_analysis().get("bytes accessed", 0.0)
+        if memory := program.memory_analysis():
+            figures["scratch_bytes"] = memory.temp_size_in_bytes
+        if self.describe:
+            figures |= self.describe(jax.tree.map(lambda x: np.asarray(x) / self.calls, run()))
         return figures
 
 
@@ -74,18 +81,3 @@ class Job:
 def _keys(calls: int, shape: tuple[int, ...]) -> list[jax.Array]:
     words = np.random.default_rng(0).integers(2**32, size=(calls, *shape, 2), dtype=np.uint32)
     return jax.device_put(list(words))
-
-
-def median_seconds(run: Callable[[], Any], least_seconds: float = 0.01) -> float:
-    """The median of five timings. Each queues enough runs to hide the wait for the last."""
-
-    def timing(runs: int) -> float:
-        start = time.perf_counter()
-        for _ in range(runs):
-            result = run()
-        jax.block_until_ready(result)
-        return (time.perf_counter() - start) / runs
-
-    timing(1)
-    runs = 1 + int(least_seconds / timing(1))
-    return statistics.median(timing(runs) for _ in range(5))

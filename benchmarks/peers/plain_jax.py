@@ -84,7 +84,7 @@ def _filters_and_draws(settings: dict[str, Any]) -> dict[str, tuple[Any, Sampler
         filters = [by_sort, by_bisection]
     elif "min_p" in settings:
         filters = [by_mask]
-    ways = {}
+    ways: dict[str, tuple[Any, Sampler]] = {}
     for function in filters:
         keep = functools.partial(function, **settings)
         ways[function.__name__] = keep, jax.random.categorical
@@ -100,10 +100,11 @@ def routes(settings: dict[str, Any]) -> dict[str, Sampler]:
     if "top_k" in settings:
         functions = [by_top_k, by_unstable_top_k] if HAS_UNSTABLE_TOP_K else [by_top_k]
         return {f.__name__: functools.partial(f, **settings) for f in functions}
-    return {
-        name: lambda key, logits, keep=keep, draw=draw: draw(key, keep(logits))
-        for name, (keep, draw) in _filters_and_draws(settings).items()
-    }
+
+    def sample(keep: Any, draw: Sampler, key: jax.Array, logits: jax.Array) -> jax.Array:
+        return draw(key, keep(logits))
+
+    return {n: functools.partial(sample, *way) for n, way in _filters_and_draws(settings).items()}
 
 
 def categorical_routes(settings: dict[str, Any]) -> dict[str, Sampler]:
@@ -138,15 +139,13 @@ def score(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     return _pick(logits, tokens) - row_max - log_total, log_total - (weights * z).sum(-1) / total
 
 
-def score_in_slices(hidden: jax.Array, head: jax.Array, tokens: jax.Array) -> Any:
-    """Keeps an eighth of the logits at a time, and computes them again for the gradient."""
-    one_slice = jax.checkpoint(lambda given: score(given[0] @ head, given[1]))
-    slices = hidden.reshape(8, -1, hidden.shape[-1]), tokens.reshape(8, -1)
-    return jax.tree.map(jnp.ravel, jax.lax.map(one_slice, slices))
-
-
 def log_prob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return _pick(logits, tokens) - jax.nn.logsumexp(logits.astype(jnp.float32), -1)
+
+
+def kl_divergence(p_logits: jax.Array, q_logits: jax.Array) -> jax.Array:
+    log_p, log_q = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (p_logits, q_logits))
+    return (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
 
 
 def many_draws(key: jax.Array, logits: jax.Array, draws: int, **settings: Any) -> jax.Array:
@@ -173,28 +172,6 @@ def filter_logits(logits: jax.Array, temperature: float, **settings: Any) -> jax
     least = jnp.where(z > -jnp.inf, z, jnp.inf).min(-1, keepdims=True)
     scaled = logits.astype(jnp.float32) / temperature
     return jnp.where(scaled >= least, scaled - z[..., :1], -jnp.inf)
-
-
-def random_sample(logits: jax.Array, random_val: float, top_p: float, top_k: int) -> jax.Array:
-    ranked, tokens = _first(logits, top_k, **FASTEST_TOP_K)
-    total = jnp.exp(logits.astype(jnp.float32) - ranked[..., :1]).sum(-1, keepdims=True)
-    running = jnp.exp(ranked - ranked[..., :1]).cumsum(-1)
-    point = random_val * jnp.minimum(top_p * total, running[..., -1:])
-    return jnp.take_along_axis(tokens, (running < point).sum(-1, keepdims=True), -1)[..., 0]
-
-
-def apply_penalties(
-    logits: jax.Array, counts: jax.Array, repetition: float, presence: float, frequency: float
-) -> jax.Array:
-    logits = logits.astype(jnp.float32)
-    discouraged = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    return jnp.where(counts > 0, discouraged - presence - frequency * counts, logits)
-
-
-def pack_bitmask(allowed: jax.Array) -> jax.Array:
-    padded = jnp.pad(allowed, [(0, 0), (0, -allowed.shape[-1] % 32)])
-    bits = padded.reshape(len(allowed), -1, 32).astype(jnp.int32)
-    return (bits << jnp.arange(32)[None, None]).sum(-1)
 
 
 def verify_draft(

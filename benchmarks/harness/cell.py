@@ -6,25 +6,18 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import floor
 import jax
 import jax.numpy as jnp
 import numpy as np
-import plain_jax
-import workloads
-from selection import Selection
-from timing import Job
-from workloads import Models
 
-import jax_sample
-
-
-def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
+from harness import floor, workloads
+from harness.selection import Selection
+from harness.timing import Job, on_cpu
+from harness.workloads import Models
 
 
 def usual_dtype() -> str:
-    return "bfloat16" if on_gpu() else "float32"
+    return "float32" if on_cpu() else "bfloat16"
 
 
 @jax.jit
@@ -46,32 +39,22 @@ class Cell:
 
     def job(self, mode: str, by: str, function: Callable[..., Any], slow: bool = False) -> Job:
         """A `slow` function needs fewer calls in its chain, and each takes long to compile."""
-        if not on_gpu():
-            calls, repeats = 2 if by.startswith(("jax", "xla")) else 16, 1
+        if on_cpu():
+            calls, repeats = 2 if by.startswith("jax") else 16, 1
         elif slow:
             calls, repeats = (8, 4) if self.rows <= 16 else (2, 2 if self.rows <= 128 else 1)
         else:
             calls, repeats = (32, 8) if self.rows <= 128 else (8, 2)
         return Job(self.labels | {"mode": mode, "by": by}, function, self.inputs, calls, repeats)
 
-    def served(
-        self, mode: str, by: str, function: Callable[..., Any], others: Any, slow: bool = False
-    ) -> Job:
+    def served(self, mode: str, function: Callable[..., Any], others: Any) -> Job:
         """A job with a key for each row, whose function takes the pair `(logits, others)`."""
         others = jax.device_put(others)
         return dataclasses.replace(
-            self.job(mode, by, function, slow),
+            self.job(mode, "ours", function),
             inputs=[(logits, others) for logits in self.inputs],
             key_shape=(self.rows,),
         )
-
-    def ours(self, mode: str, settings: dict[str, Any], by: str = "fused") -> Job:
-        draw = functools.partial(jax_sample.sample, **settings, implementation=by)
-        return self.job(mode, by, draw, slow=by != "fused")
-
-    def ours_and_jax(self, mode: str, settings: dict[str, Any]) -> Iterator[Job]:
-        yield self.ours(mode, settings)
-        yield from self.jax_jobs(mode, plain_jax.routes(settings))
 
     def jax_jobs(self, mode: str, routes: dict[str, Any]) -> Iterator[Job]:
         for name, route in routes.items():
@@ -85,9 +68,12 @@ class Cell:
 class Source:
     """What a suite is given: real logits, and the cells that are made of them."""
 
-    def __init__(self, models: Models, selection: Selection) -> None:
-        self.models, self.selection = models, selection
-        self._cells: dict[tuple[Any, ...], Cell] = {}
+    def __init__(self, models: Models, selection: Selection, implementation: Any) -> None:
+        self.models, self.selection, self.implementation = models, selection, implementation
+
+    def ours(self, function: Callable[..., Any], /, **options: Any) -> Callable[..., Any]:
+        """One of jax_sample's functions, on the implementation that is being timed."""
+        return functools.partial(function, **options, implementation=self.implementation)
 
     @functools.cached_property
     def qwen_sized(self) -> Models:
@@ -96,14 +82,13 @@ class Source:
     def cells(
         self, models: Models, dtypes: Sequence[str], rows: Sequence[int], batches: int | None = None
     ) -> Iterator[Cell]:
-        """Those that were selected. Suites share a cell, since all of them are held at once."""
+        """Those that were selected."""
         for (model, real), dtype, count in itertools.product(models.items(), dtypes, rows):
             if self.selection.allows({"model": model, "dtype": dtype, "rows": count}):
-                name = model, real.shape, dtype, count, batches
-                if name not in self._cells:
-                    self._cells[name] = Cell(model, real, dtype, count, batches)
-                yield self._cells[name]
+                yield Cell(model, real, dtype, count, batches)
 
-    def step_cells(self, gpu_rows: Sequence[int] = workloads.STEP_ROWS) -> Iterator[Cell]:
-        rows = gpu_rows if on_gpu() else (16,)
-        return self.cells(self.qwen_sized, [usual_dtype()], rows, workloads.STEP_BATCHES)
+    def step_cells(
+        self, models: Models | None = None, rows: Sequence[int] = workloads.STEP_ROWS
+    ) -> Iterator[Cell]:
+        shapes = [usual_dtype()], [16] if on_cpu() else rows, workloads.STEP_BATCHES
+        return self.cells(models or self.qwen_sized, *shapes)
