@@ -57,6 +57,7 @@ def command_line() -> argparse.ArgumentParser:
     several("--suites", choices=[*SUITES, "all"], default=["grid"])
     several(
         "--only",
+        action="extend",
         type=label_values,
         metavar="LABEL=VALUES",
         help=f"such as rows=128,1024 or by=ours,floor. The labels are {', '.join(LABELS)}",

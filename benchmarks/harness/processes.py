@@ -90,8 +90,8 @@ def run_wave(tasks: list[Task], add: Callable[[Record], None], seconds_a_job: fl
     start, workers = time.monotonic(), [Worker(task) for task in tasks]
     try:
         for worker in workers:
-            # What has begun to compile when the time runs out gets half as long again.
-            worker.wait_until_compiled(start + 1.5 * worker.task.compile_seconds)
+            # What has begun to compile when the time runs out gets as long again.
+            worker.wait_until_compiled(start + 2 * worker.task.compile_seconds)
             say(f"{worker.task}: {'compiled' if worker.is_ready else 'did not compile'}")
         for worker in workers:
             for record in worker.records(seconds_a_job):

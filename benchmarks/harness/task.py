@@ -26,7 +26,8 @@ class Task:
     tuning: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
-        return ", ".join([self.suite, *self.selection.only.get("model", []), self.by])
+        models = self.selection.only.get("model", []) if self.suite == "grid" else []
+        return ", ".join([self.suite, *models, self.by])
 
 
 def failed(labels: Record, error: Exception) -> Prepared:

@@ -20,7 +20,7 @@ SUITES = {
         "speculation", "`verify_draft` of 4 tokens a sequence. A row is one drafted token.",
         ("vllm",),
     ),
-    "trees": Suite("speculation", "`verify_tree` under `top_k_p`. A row is one node."),
+    "trees": Suite("speculation", "`verify_tree` under `top_k_p`. A row is a tree of 64 nodes."),
     "steps": Suite("serving", "A server's mixed batch, and draws from a `Logits`.", ("vllm",)),
     "host": Suite("draws", "The wall time of a whole program of 32 calls, each on one row."),
     "grid": Suite("draws", "`sample` on real logits.", ("flashinfer", "vllm")),
@@ -30,7 +30,6 @@ SUITES = {
     ),
     "rollouts": Suite("rollouts", "A token with its filtered log-probability.", ("vllm",)),
     "cliffs": Suite("draws", "Large k and p, and rows that defeat pruning."),
-    "top_tokens": Suite("serving", "The first n tokens of each row."),
     "many_draws": Suite("draws", "`shape=` on one row."),
     "sweep": Suite("sweep", "Each function beside plain JAX, on random logits of any shape."),
 }  # fmt: skip

@@ -65,7 +65,7 @@ def many_draws(source: Source) -> Iterator[Job]:
     """A group of rollouts from one prompt, a codebook, and a particle filter."""
     normal = np.random.default_rng(0).standard_normal
     cases = [(source.qwen_sized, 32 if on_cpu() else 256)]
-    cases.append(({"normal x 1,000": 3 * normal((16, 1000))}, 16_384))
+    cases.append(({"codebook of 1000": 3 * normal((16, 1000))}, 16_384))
     for (models, draws), (mode, settings) in itertools.product(cases, MODES.items()):
         for cell in source.cells(models, [usual_dtype()], [1]):
             ours = source.ours(jax_sample.sample, shape=(draws, 1), **settings)
@@ -76,7 +76,7 @@ def many_draws(source: Source) -> Iterator[Job]:
     def choice(key: jax.Array, weights: jax.Array) -> jax.Array:
         return jax.random.choice(key, PARTICLES, (PARTICLES,), p=weights[0])
 
-    particles = {f"normal x {PARTICLES:,}": normal((1, PARTICLES))}
+    particles = {"particles": normal((1, PARTICLES))}
     for cell in source.cells(particles, ["float32"], [1], batches=1):
         labels, calls = cell.labels | {"mode": f"cdf x {PARTICLES}"}, 1 if on_cpu() else 4
         ours = source.ours(jax_sample.sample, shape=(PARTICLES, 1), mode="cdf")

@@ -108,8 +108,8 @@ def losses(source: Source) -> Iterator[Job]:
     old_logprobs, advantages = np.random.default_rng(0).standard_normal((2, rows), np.float32)
     # The old policy is as far from these random tokens as the new one, so only some ratios clip.
     old_logprobs -= np.log(vocab) + 4.5
-    tokens = workloads.text_tokens(rows, vocab)
-    whole = jax.device_put(Batch(tokens, None, old_logprobs, advantages, teacher))
+    tokens = jnp.asarray(workloads.text_tokens(rows, vocab))
+    whole = Batch(tokens, None, jnp.asarray(old_logprobs), jnp.asarray(advantages), teacher)
     padded = whole._replace(mask=jax.device_put(workloads.half_padded(rows)))
 
     cross_entropies = _cross_entropies(source)

@@ -10,7 +10,6 @@ from harness import workloads
 from harness.cell import Source
 from harness.timing import Job
 from harness.workloads import MODES
-from peers import plain_jax
 
 SOFT_CAP = 30.0  # Gemma 2's
 
@@ -48,14 +47,4 @@ def steps(source: Source) -> Iterator[Job]:
         yield cell.served("serve", source.ours(serve), settings)
         yield cell.served("serve_all", source.ours(serve_all), everything)
         yield from (cell.job(mode, "ours", draw) for mode, draw in draws.items())
-        yield cell.floor()
-
-
-def top_tokens(source: Source) -> Iterator[Job]:
-    first = source.ours(jax_sample.top_tokens)
-    for cell in source.step_cells(rows=[128]):
-        for n in (8, 64, 2048):
-            yield cell.job(f"n={n}", "ours", lambda _, logits, n=n: first(logits, n))
-            for name, route in plain_jax.top_tokens_routes(n).items():
-                yield cell.job(f"n={n}", f"jax/{name}", route, slow=name == "by_top_k" or n > 64)
         yield cell.floor()

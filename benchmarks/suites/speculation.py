@@ -13,15 +13,11 @@ from harness import floor, workloads
 from harness.cell import Source, take_rows, usual_dtype
 from harness.results import Record
 from harness.timing import Job, on_cpu
-from harness.workloads import DRAFTED, MODES, TREE_NODES
+from harness.workloads import DRAFTED, MODES
 from peers import plain_jax
 
 # The few rows that a walk reads would stay in the cache if the calls shared their trees.
 TREE_BATCHES = 8
-
-
-def _accepted(mean: Any) -> Record:
-    return {"note": f"{mean[1].mean():.2f} tokens accepted"}
 
 
 def _reached(mean: Any) -> Record:
@@ -49,7 +45,7 @@ def drafts(source: Source) -> Iterator[Job]:
         for mode, settings in workloads.DRAFTS.items():
             ours = source.ours(verify, function=jax_sample.verify_draft, **settings)
             own = labels | {"mode": mode}
-            yield Job(own | {"by": "ours"}, ours, inputs, calls, repeats, describe=_accepted)
+            yield Job(own | {"by": "ours"}, ours, inputs, calls, repeats)
             if "method" not in settings:
                 plain = functools.partial(verify, function=plain_jax.verify_draft, **settings)
                 yield Job(own | {"by": "jax"}, plain, inputs, calls // 4, repeats)
@@ -59,7 +55,7 @@ def drafts(source: Source) -> Iterator[Job]:
 def trees(source: Source) -> Iterator[Job]:
     ((model, real),) = source.qwen_sized.items()
     count, batches, calls = (2, 2, 2) if on_cpu() else (workloads.TREES, TREE_BATCHES, 16)
-    labels = {"model": model, "dtype": usual_dtype(), "rows": count * TREE_NODES}
+    labels = {"model": model, "dtype": usual_dtype(), "rows": count}
     if not source.selection.allows(labels):
         return
     on_device = jax.device_put(real.astype(jnp.dtype(usual_dtype())))

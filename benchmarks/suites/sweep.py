@@ -30,9 +30,6 @@ def contests(source: Source, vocab: int) -> dict[str, dict[str, Callable[..., An
         both = {"ours": source.ours(ours), "jax": plain}.items()
         return {by: lambda _, x, f=f: f(*map(x.get, names), **options) for by, f in both}
 
-    def with_logprob(key: jax.Array, logits: jax.Array) -> Any:
-        return source.ours(jax_sample.sample_with_logprobs, kind="raw")(key, logits)[:2]
-
     n, first = min(8, vocab), source.ours(jax_sample.top_tokens)
     top_k_p = MODES["top_k_p"] | {"top_k": min(MODES["top_k_p"]["top_k"], vocab)}
     log_prob = functools.partial(jax_sample.log_prob, kind="raw")
@@ -43,9 +40,6 @@ def contests(source: Source, vocab: int) -> dict[str, dict[str, Callable[..., An
     } | {
         "log_prob": keyless(log_prob, plain_jax.log_prob, "logits", "tokens"),
         "score": keyless(logprob_and_entropy, plain_jax.score, "logits", "tokens"),
-        "sample_with_logprobs": of_logits(
-            with_logprob, {"unfiltered": plain_jax.rollout_routes({})["unfiltered"]}
-        ),
         "top_tokens": of_logits(lambda _, x: first(x, n), plain_jax.top_tokens_routes(n)),
         "filter_logits": keyless(
             jax_sample.filter_logits, plain_jax.filter_logits, "logits", **top_k_p
