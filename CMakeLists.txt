@@ -43,7 +43,7 @@ function(default_cuda_architectures variable)
   endforeach()
   if(NOT architectures)
     # As when an image is built: every supported card can run one of these.
-    set(architectures 75-virtual 80-real 90)
+    set(architectures 75-virtual 90)
   endif()
   list(REMOVE_DUPLICATES architectures)
   set(${variable} "${architectures}" PARENT_SCOPE)

@@ -87,21 +87,21 @@ def _of_stored(operands: Arrays, request: Request, of_q: Request, beta: float | 
 class _Side(NamedTuple):
     is_possible: jax.Array
     probability: jax.Array
-    log: jax.Array  # It is 0 for an impossible token, so that no product is NaN.
+    log: jax.Array  # It is finite even for an impossible token, so that no product is NaN.
 
     @classmethod
     def of(cls, z: jax.Array, log_total: jax.Array) -> "_Side":
-        log = jnp.where(z > -jnp.inf, z - finite_or_zero(log_total), 0)
-        return cls(z > -jnp.inf, jnp.where(z > -jnp.inf, accurate.exp(log), 0), log)
+        # XLA would store a mask of the possible tokens if the gradient needed it too.
+        log = jnp.maximum(z, jnp.finfo(z.dtype).min) - finite_or_zero(log_total)
+        return cls(z > -jnp.inf, accurate.exp(log), log)
 
 
 def _log_ratios(p: _Side, q: _Side, beta: float | None) -> tuple[jax.Array, jax.Array]:
     """log(p / m) and log(q / m). Equal sides give exactly 0."""
     if beta is None:
         return p.log - q.log, jnp.zeros_like(q.log)
-    p_leads = ~q.is_possible | (p.is_possible & (p.log >= q.log))
-    gap = jnp.where(p_leads, q.log - p.log, p.log - q.log)
-    gap = jnp.where(p.is_possible & q.is_possible, gap, _LEAST_GAP)
+    p_leads = p.log >= q.log
+    gap = jnp.maximum(jnp.where(p_leads, q.log - p.log, p.log - q.log), _LEAST_GAP)
     shares = jnp.float32(beta), jnp.float32(1 - beta)
     leading, other = jnp.where(p_leads, *shares), jnp.where(~p_leads, *shares)
     of_leader = accurate.log(leading + other) - accurate.log(leading + other * accurate.exp(gap))
@@ -118,7 +118,8 @@ def _terms(p: _Side, q: _Side, beta: float | None) -> list[jax.Array]:
 def _slopes(p: _Side, q: _Side, kls: Arrays, beta: float | None) -> tuple[jax.Array, jax.Array]:
     """The divergence's derivatives in the two sides' z."""
     of_p, of_q = _log_ratios(p, q, beta)
-    of_p = p.probability * (of_p - finite_or_zero(kls["kl"]))
+    # The ratio and the KL may both be near the largest float, so their difference could overflow.
+    of_p = p.probability * of_p - p.probability * finite_or_zero(kls["kl"])
     if beta is None:
         return of_p, q.probability - p.probability
     return beta * of_p, (1 - beta) * q.probability * (of_q - finite_or_zero(kls["q_kl"]))

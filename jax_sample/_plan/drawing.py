@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from .._backends import primitive
-from .._math import accurate, bitmasks, cdf, derivatives, edits, elementwise, heads, threefry, trees
+from .._math import accurate, cdf, derivatives, edits, elementwise, heads, threefry, trees
 from .._math.uint64 import Uint64
-from .._spec.arrays import Arrays, has_only, only, without
+from .._spec.arrays import Arrays, only, without
 from .._spec.request import Request
-from .._spec.table import NOISE, SETTINGS, TOP_RESULTS, TREE, settings_with
+from .._spec.table import NOISE, TOP_RESULTS, TREE
 from . import scoring
 from .batches import Repeats
 from .sharding import shards, split_draw
@@ -48,8 +48,8 @@ def _solve(operands: Arrays, request: Request) -> Arrays:
     searches = request.noise.mode == "cdf" and is_many
     if searches:
         draw = _search_running_sums
-    elif _repeats_a_selection(operands, request, repeats):
-        draw = _draw_among_first_tokens if request.top_k_bound else _draw_among_kept_tokens
+    elif _repeats_a_selection(request, repeats):
+        draw = _draw_among_first_tokens
     else:
         draw = primitive.solve if request.vocab_axis is None else split_draw.solve
 
@@ -88,14 +88,12 @@ def without_replacement(operands: Arrays, request: Request) -> jax.Array:
     return jnp.where(elementwise.take(scores, tokens) > -jnp.inf, tokens, -1)
 
 
-def _repeats_a_selection(operands: Arrays, request: Request, repeats: Repeats) -> bool:
+def _repeats_a_selection(request: Request, repeats: Repeats) -> bool:
     tuning, count = request.tuning, repeats.count
-    cheap = settings_with("needs_only_maximum")
-    selects = not request.all_greedy and not has_only(only(operands, *SETTINGS), *cheap)
+    is_short = request.top_k_bound is not None and request.top_k_bound <= tuning.most_candidates
     is_many = not jax.export.is_symbolic_dim(count) and count >= tuning.many_gumbel_draws
     is_plain = request.results == ("token",) and request.vocab_axis is None
-    candidates = request.top_k_bound or operands["logits"].shape[-1]
-    return selects and is_many and is_plain and candidates <= tuning.most_candidates
+    return is_short and is_many and is_plain and not request.all_greedy
 
 
 def _draw_among_first_tokens(operands: Arrays, request: Request) -> Arrays:
@@ -117,20 +115,6 @@ def _draw_among_first_tokens(operands: Arrays, request: Request) -> Arrays:
     )
     winner = jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)[..., None]
     return {"token": jnp.broadcast_to(elementwise.take(tokens, winner)[..., 0], request.batch)}
-
-
-def _draw_among_kept_tokens(operands: Arrays, request: Request) -> Arrays:
-    """The kept tokens become a bitmask, under which the draws need no filter."""
-    rows = without(operands, *NOISE)
-    of_rows = request.on_rows(Repeats.of(operands, request).rows, *elementwise.cut_results(request))
-    masked = elementwise.masked_logits(rows, request)
-    kept = elementwise.before_cut(
-        masked, elementwise.token_indices(masked), primitive.solve(rows, of_rows)
-    )
-    unfiltered = only(operands, "logits", "temperature", *NOISE)
-    return primitive.solve(
-        unfiltered | {"bitmask": bitmasks.pack(kept)}, request.but(top_k_bound=None)
-    )
 
 
 def _search_running_sums(operands: Arrays, request: Request) -> Arrays:

@@ -78,7 +78,8 @@ def verify_tree(operands: Arrays, request: Request) -> Arrays:
     path = jnp.where(failed, -1, path)
     results = {
         "tokens": jnp.where(path >= 0, found.pop("token"), -1),
-        "num_accepted": (path >= 0).sum(-1, dtype=jnp.int32) - 1,
+        # Taking off the root within the sum spares a GPU one kernel.
+        "num_accepted": (jnp.int32(path >= 0) - jnp.int32(nodes == 0)).sum(-1, dtype=jnp.int32),
         "nodes": path,
     }
     return results | _up_to_the_drawn_token(found, results)

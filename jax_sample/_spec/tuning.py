@@ -23,10 +23,9 @@ class Tuning(NamedTuple):
     small_top_k: int = 1024
     # From this many draws a row, `mode="cdf"` sums the row once and searches the sums.
     many_cdf_draws: int = 40
-    # From this many, a Gumbel draw selects the row's cut once. Fewer run side by side anyway.
-    many_gumbel_draws: int = 1024
-    # Each of those draws goes through the row's first k tokens, or else through the whole row.
-    # That is cheap only if they are this few.
+    # From this many, a Gumbel draw under top-k selects its cut once. Fewer run side by side anyway.
+    many_gumbel_draws: int = 4096
+    # Each of those draws goes through the row's first k tokens, so k may be only this large.
     most_candidates: int = 2048
     # The handlers list first tokens in rank order a few at a time, and go over the row for each
     # few. A longer list than this they only select, and XLA sorts it.

@@ -35,6 +35,13 @@ class ClusterLink {
     __cluster_barrier_arrive_relaxed();
   }
 
+  // Must come between the last exchange and another start, after the block has synchronised.
+  static JAX_SAMPLE_INLINE void stop(ClusterStorage& shared) {
+    if (blocks() == 1 || thread_number() >= 2) return;
+    const uint32_t address = __cvta_generic_to_shared(shared.barriers + thread_number());
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   static JAX_SAMPLE_INLINE void await_start() { __cluster_barrier_wait(); }
 
   template <class T>
@@ -84,6 +91,7 @@ struct ClusterLink {
   static JAX_SAMPLE_INLINE uint32_t block_rank() { return 0; }
 
   static JAX_SAMPLE_INLINE void start(ClusterStorage&) {}
+  static JAX_SAMPLE_INLINE void stop(ClusterStorage&) {}
   static JAX_SAMPLE_INLINE void await_start() {}
   template <class T>
   static JAX_SAMPLE_INLINE void send(uint32_t, T*, T, uint64_t*) {}
@@ -94,8 +102,9 @@ struct ClusterLink {
 
 class Cluster : public ClusterLink {
  public:
-  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterStorage& shared)
-      : block_(block), shared_(shared) {}
+  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterStorage& shared) : block_(block), shared_(shared) {
+    if (is_shared()) start(shared);
+  }
 
   static JAX_SAMPLE_INLINE bool is_shared() { return blocks() > 1; }
 
@@ -110,12 +119,8 @@ class Cluster : public ClusterLink {
   }
   static JAX_SAMPLE_INLINE uint32_t lanes() { return blocks() * blockDim.x; }
 
-  // These two come once, in this order and before the first exchange, because a block's shared
-  // memory exists only once it has started.
-  static JAX_SAMPLE_INLINE void announce(ClusterStorage& shared) {
-    if (is_shared()) start(shared);
-  }
-  static JAX_SAMPLE_INLINE void join() {
+  // Must come before the first exchange: a block's shared memory exists only once it has started.
+  JAX_SAMPLE_INLINE void join() const {
     if (is_shared()) await_start();
   }
 

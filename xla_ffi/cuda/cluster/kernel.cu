@@ -34,16 +34,15 @@ JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settin
          is_moderate(s.temperature);
 }
 
-// Returns the row's token. With `is_first`, this is the first row of the kernel.
+// Returns the row's token.
 template <class Source, Task kTask>
 JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaunch launch,
-                                     const Problem& problem, uint32_t number, StaticShared& shared, Block& block,
-                                     bool is_first) {
+                                     const Problem& problem, uint32_t number, StaticShared& shared,
+                                     Block& block) {
   __shared__ SharedSettings fetched;
   const Settings& settings = fetched.settings;
   sources.fetch(problem.batch, number, fetched.words);
   Passes<Source> passes(problem.logits_of<Source>(number), shared, block);
-  if (is_first) Cluster::announce(shared.blocks);
   passes.prefetch();
   __pipeline_wait_prior(0);
   __syncthreads();
@@ -51,11 +50,11 @@ JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaun
   FirstPass<typename Source::Value> first;
   constexpr bool kGumbel = kTask == Task::kSample || kTask == Task::kLogprobs;
   if (!kGumbel || !can_draw_in_one_pass(problem, settings)) {
-    first = passes.scan(is_first);
+    first = passes.scan();
     read_ahead<Source>(problem, launch.read_ahead);
   } else if constexpr (kGumbel) {
     const Noise noise = problem.noise_of(number, settings);
-    first = passes.draw_in_one_pass(noise, settings.temperature, is_first);
+    first = passes.draw_in_one_pass(noise, settings.temperature);
     if constexpr (kTask == Task::kSample) {
       if (first.winner >= 0 && is_valid(settings, first.maximum)) {
         if (passes.lane() == 0) problem.token.set(number, first.winner);
@@ -73,17 +72,23 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     sample_rows(const __grid_constant__ SettingsSources sources, const ClusterLaunch launch,
                 const __grid_constant__ Problem problem) {
   __shared__ StaticShared shared;
-  Block block(shared.warps);
   if constexpr (kTask == Task::kSample || kTask == Task::kRandomSample) {
-    sample_row<Source, kTask>(sources, launch, problem, Cluster::number(), shared, block, true);
+    Block block(shared.warps);
+    sample_row<Source, kTask>(sources, launch, problem, Cluster::number(), shared, block);
   } else {
     if (launch.precedes_ours) let_next_kernel_start();
-    Walk walk(problem, Cluster::number());
-    int32_t token;
-    do {
-      token =
-          sample_row<Source, kTask>(sources, launch, problem, walk.row(), shared, block, walk.is_at_root());
-    } while (problem.parents && walk.follow(token, block));
+    // Each row of a walk starts afresh. Whatever else lived from row to row would be spilled, and
+    // would slow the calls that have no tree.
+    uint32_t row = Cluster::number() * tree_nodes(problem);
+    for (uint32_t depth = 0;; ++depth) {
+      Block block(shared.warps);
+      const int32_t token = sample_row<Source, kTask>(sources, launch, problem, row, shared, block);
+      if (!problem.parents) return;
+      // The shuffle tells the compiler that all lanes agree.
+      row = __shfl_sync(kAllLanes, follow(problem, row, depth, token, block), 0);
+      if (row == kEndOfWalk) return;
+      Cluster::stop(shared.blocks);
+    }
   }
 }
 

@@ -60,7 +60,7 @@ Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
   if (overrides.block_threads) {
     shape.block_threads = std::min<int32_t>(overrides.block_threads, limits.block_threads);
   }
-  Launch launch = {problem.batch.rows / Walk::nodes(problem), uint32_t(shape.cluster_blocks),
+  Launch launch = {problem.batch.rows / tree_nodes(problem), uint32_t(shape.cluster_blocks),
                    uint32_t(shape.block_threads),
                    shape.block_threads * kernel.shared_bytes_per_thread};
   JAX_SAMPLE_TRY(fit_cluster(kernel.function, launch));

@@ -42,7 +42,7 @@ inline Work likely_work(const Problem& p) {
 inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
                                        const DeviceLimits& device) {
   using namespace tuning;
-  const int64_t rows = p.batch.rows / Walk::nodes(p), sms = device.sms;
+  const int64_t rows = p.batch.rows / tree_nodes(p), sms = device.sms;
   // While the chip has room, a longer list spares a short row rounds of radix selection.
   if (p.vocab.size <= kMostOneBlockVocab && p.top_n() <= kMostOneBlockTopN) {
     return {p.vocab.size > 128 && rows <= sms ? 256 : 128, 1};

@@ -45,17 +45,15 @@ class Passes {
 
   JAX_SAMPLE_INLINE void prefetch() const { reader_.prefetch(); }
 
-  // The first pass is this one or the next. If it `joins`, it is the first of the whole kernel.
-  JAX_SAMPLE_INLINE FirstPass<Value> scan(bool joins) {
+  JAX_SAMPLE_INLINE FirstPass<Value> scan() {
     thread_max_ = reader_.scan_maxima();
-    if (joins) Cluster::join();
+    cluster_.join();
     return {
         Order<Value>::value_of_bits(cluster_.reduce<Max>(Order<Value>::bits_or_nan(thread_max_)))};
   }
 
-  JAX_SAMPLE_INLINE FirstPass<Value> draw_in_one_pass(const Noise& noise, float temperature,
-                                                      bool joins) {
-    if (joins) Cluster::join();  // Joining empties L1, so the prefetch is repeated.
+  JAX_SAMPLE_INLINE FirstPass<Value> draw_in_one_pass(const Noise& noise, float temperature) {
+    cluster_.join();  // Joining empties L1, so the prefetch is repeated.
     prefetch();
     return cuda::draw_in_one_pass(cluster_, reader_, noise, temperature, thread_max_);
   }
