@@ -1,6 +1,6 @@
 """What an array's type says about the mesh axes that split it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -65,6 +65,17 @@ def vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
 def has_types(axis: Hashable) -> bool:
     """Whether types tell what varies over a bound axis. Under `vmap` they do not."""
     return axis in varying(jax.lax.axis_index(axis))
+
+
+def types_of(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`jax.eval_shape`, whose own results lose their sharding if any mesh axis is automatic."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    leaves, tree = jax.tree.flatten(shapes)
+    types: Any = traced.out_avals
+    return tree.unflatten(
+        x if own.sharding.mesh.empty else x.update(sharding=own.sharding)
+        for x, own in zip(leaves, types, strict=True)
+    )
 
 
 def zeros(rows: Shape, like: Any, rank: int = 1) -> jax.Array:

@@ -99,7 +99,7 @@ class _Side(NamedTuple):
 def _log_ratios(p: _Side, q: _Side, beta: float | None) -> tuple[jax.Array, jax.Array]:
     """log(p / m) and log(q / m). Equal sides give exactly 0."""
     if beta is None:
-        return p.log - q.log, jnp.zeros_like(q.log)
+        return jnp.where(p.log > _LEAST_GAP, p.log - q.log, 0), jnp.zeros_like(q.log)
     p_leads = p.log >= q.log
     gap = jnp.maximum(jnp.where(p_leads, q.log - p.log, p.log - q.log), _LEAST_GAP)
     shares = jnp.float32(beta), jnp.float32(1 - beta)
@@ -118,8 +118,7 @@ def _terms(p: _Side, q: _Side, beta: float | None) -> list[jax.Array]:
 def _slopes(p: _Side, q: _Side, kls: Arrays, beta: float | None) -> tuple[jax.Array, jax.Array]:
     """The divergence's derivatives in the two sides' z."""
     of_p, of_q = _log_ratios(p, q, beta)
-    # The ratio and the KL may both be near the largest float, so their difference could overflow.
-    of_p = p.probability * of_p - p.probability * finite_or_zero(kls["kl"])
+    of_p = p.probability * (of_p - finite_or_zero(kls["kl"]))
     if beta is None:
         return of_p, q.probability - p.probability
     return beta * of_p, (1 - beta) * q.probability * (of_q - finite_or_zero(kls["q_kl"]))

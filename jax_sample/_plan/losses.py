@@ -27,7 +27,7 @@ LOSSES = "losses"
 def solve(passes: SlicedHeads, arrays: Arrays) -> tuple[jax.Array, Arrays]:
     """The sum over all devices' rows, and `aux`."""
     if math.prod(passes.batch) == 0:
-        types = jax.eval_shape(lambda x: passes.function(x, (1,)), _one_row(passes, arrays))
+        types = axes.types_of(lambda x: passes.function(x, (1,)), _one_row(passes, arrays))
         aux = without(types, LOSSES)
         return jnp.float32(0), {n: axes.zeros(passes.batch, x) for n, x in aux.items()}
     mesh, vocab_axes = axes.mesh_of(*arrays.values()), None

@@ -181,7 +181,7 @@ class SlicedHeads:
             own = Slices(self.batch, length).take(rows, jnp.zeros(length, jnp.int32))
             return self.with_logits(own | shared)
 
-        return jax.eval_shape(first_slice)
+        return axes.types_of(first_slice)
 
     def with_logits(self, arrays: Arrays) -> Arrays:
         for prefix, parts in self._heads(arrays).items():

@@ -110,7 +110,7 @@ class Slices:
             return jax.lax.scan(add_if_needed, state, jnp.arange(most, dtype=jnp.int32))[0]
 
         long, *short = self.lengths(where)
-        types = jax.eval_shape(lambda: step(*slice_at(jnp.int32(0), long)[:2], sums)[0])
+        types = axes.types_of(lambda: step(*slice_at(jnp.int32(0), long)[:2], sums)[0])
         state = {name: axes.zeros((rows,), x) for name, x in types.items()}, sums
         # The long slices leave the short ones at most this many rows.
         left = (_SHORT_IN_LONG - 1) * sum(short)

@@ -34,8 +34,6 @@ class Filter(NamedTuple):
     is_greedy: Callable[[Any], Any] = lambda value: False
     # Whether it keeps the same tokens when it sees only those that top-k keeps.
     follows_top_k: bool = False
-    # Whether the row's maximum alone decides its cut, so that nothing has to be selected.
-    needs_only_maximum: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +90,7 @@ SETTINGS = {
         jnp.float32,
         default=1,
         range=NOT_NEGATIVE,
-        filter=Filter(lambda t, _: t == 1, lambda t: t == 0, True, needs_only_maximum=True),
+        filter=Filter(lambda t, _: t == 1, lambda t: t == 0, True),
     ),
     "top_k": Input(
         jnp.int32,
@@ -109,7 +107,7 @@ SETTINGS = {
         jnp.float32,
         default=0,
         range=UNIT_INTERVAL,
-        filter=Filter(lambda p, _: p == 0, follows_top_k=True, needs_only_maximum=True),
+        filter=Filter(lambda p, _: p == 0, follows_top_k=True),
     ),
     "random_val": Input(
         jnp.float32, default=1, range=UNIT_INTERVAL, filter=Filter(is_greedy=lambda u: u == 0)

@@ -23,6 +23,7 @@ LAYOUTS = {
     "batch": (P(("data", "model")), P()),
     "vocabulary": (P("data"), P("model")),
     "fsdp on features": (P("data"), P("model", "data")),
+    "an unused axis": (P("data"), P()),
     "fsdp on tokens": (P(("data", "model")), P(("data", "model"))),
 }
 
@@ -95,6 +96,7 @@ def large_collectives(compiled):
         (by_sum_loss, "Auto", "vocabulary", {}),
         (by_sum_loss, "Auto", "fsdp on features", {"vocab_axis": "model"}),
         (by_score, "Explicit", "fsdp on features", {}),
+        (by_score, "Explicit", "an unused axis", {}),
         (by_score, "Explicit", "fsdp on tokens", {"kind": "filtered"}),
         (by_score, "Auto", "fsdp on features", {"kind": "filtered"}),
         (by_score, "Auto", "vocabulary", {"vocab_axis": "model"}),
@@ -115,7 +117,7 @@ def test_a_step(loss, kind, layout, options):
     heads = sum(np.prod(shape) for _, shape, _ in collectives if BATCH[1] not in shape)
     assert heads <= 3 * VOCAB * FEATURES * (2 if loss is by_divergence else 1)
     # Devices that share rows add up their gradient, and nothing else about the rows travels.
-    shares_rows = LAYOUTS[layout][0] == P("data")
+    shares_rows = LAYOUTS[layout][0] == P("data") and any(LAYOUTS[layout][1])
     of_rows = [shape for _, shape, _ in collectives if BATCH[1] in shape]
     assert all(shares_rows and shape[0] == BATCH[0] // 2 for shape in of_rows)
     if options.get("vocab_axis") or (kind == "Explicit" and shares_rows):

@@ -113,7 +113,8 @@ def test_inside_a_differentiated_function(implementation):
         return logits[sample(words, logits, **options)] + report.logprob
 
     gradient, of_temperature = jax.jit(jax.grad(loss, (0, 1)))(logits, np.float32(1))
-    assert_same(gradient, np.float32(np.arange(200) == support.categorical(words, logits)))
+    is_drawn = np.float32(np.arange(200) == support.categorical(words, logits))
+    support.assert_close(gradient, 2 * is_drawn - jax.nn.softmax(logits))
     assert_same(of_temperature, 0)
 
 

@@ -192,23 +192,21 @@ def test_json_fits_the_schema_whatever_the_model_prefers(folder):
 
 def speculate(*arguments):
     text, report = output("speculate", *arguments).split("\n---\n")
-    accepted, drafted = map(int, re.match(r"accepted (\d+) of (\d+)", report).groups())
-    return text, accepted / drafted
+    assert "text equals plain decoding's" in report
+    return text, [*map(float, re.findall(r"by (?:token|block|tree): (\S+)", report))]
 
 
-def test_greedy_speculation_equals_greedy_generation():
+def test_greedy_speculation_equals_greedy_generation(folder):
     require(GPT2)
-    require(DISTILGPT2)
-    text, acceptance = speculate(*GREEDY)
+    text, accepted = speculate(*GREEDY, "--draft-model", folder, "--draft-length", 2)
     assert text == GREEDY_TEXT
-    assert 0 < acceptance < 1
+    assert accepted[0] == accepted[1] == accepted[2] < 2
 
 
 def test_a_model_accepts_all_of_its_own_drafts(folder):
     """A hole in the draft model's cache would cause rejections."""
-    settings = ("--temperature", 3, "--top-k", 20, "--draft-length", 1, "--tokens", 60)
-    _, acceptance = speculate("--model", folder, "--draft-model", folder, *settings)
-    assert acceptance == 1
+    settings = ("--temperature", 3, "--top-k", 20, "--draft-length", 2, "--tokens", 30)
+    assert speculate("--model", folder, "--draft-model", folder, *settings)[1] == [2, 2, 2]
 
 
 def serve(*arguments):

@@ -100,7 +100,7 @@ def test_an_old_nvcc_is_an_error_only_if_cuda_was_asked_for(tmp_path, choice):
     ("nvidia_smi", "architectures"),
     [
         (r"printf '8.6\n6.1\n8.6\n99.0\n'", "86;90-virtual"),
-        ("echo 'NVML library version: 580.1'; exit 18", "75-virtual;80-real;90"),
+        ("echo 'NVML library version: 580.1'; exit 18", "75-virtual;90"),
     ],
     ids=["cards", "no-driver"],
 )

@@ -88,7 +88,8 @@ jaxlib._jax.register_custom_call_target = refuse_ours
 
 
 MOVED_FUNCTION = """
-import jaxlib._jax
+import jax, jaxlib._jax
+jax.devices()
 del jaxlib._jax.register_custom_call_target
 """
 
@@ -98,7 +99,7 @@ del jaxlib._jax.register_custom_call_target
     [
         (UNBUILT, "CPU module was not built"),
         (REFUSING_JAXLIB, "refuses it .*API version is incompatible"),
-        ("import jax" + MOVED_FUNCTION, "has moved a function .*register_custom_call_target"),
+        (MOVED_FUNCTION, "has moved a function .*register_custom_call_target"),
     ],
     ids=["unbuilt", "refused", "moved"],
 )
