@@ -72,10 +72,11 @@ def types_of(function: Callable[..., Any], *arguments: Any) -> Any:
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     leaves, tree = jax.tree.flatten(shapes)
     types: Any = traced.out_avals
-    return tree.unflatten(
+    placed = [
         x if own.sharding.mesh.empty else x.update(sharding=own.sharding)
         for x, own in zip(leaves, types, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(tree, placed)
 
 
 def zeros(rows: Shape, like: Any, rank: int = 1) -> jax.Array:
