@@ -40,23 +40,6 @@ def load_weights(model: str) -> Weights:
     return jax.device_put({name: x.T if ".c_" in name else x for name, x in weights.items()})
 
 
-def random_weights(key: jax.Array, layers: int = 12, width: int = 768) -> Weights:
-    """An untrained model, for timing. The defaults give the shape of the smallest GPT-2."""
-    sizes = {"ln_f": (width,)}
-    for layer in range(layers):
-        sizes |= {f"h.{layer}.{name}": (width,) for name in ("ln_1", "ln_2")}
-        sizes[f"h.{layer}.attn.c_attn"] = (3 * width, width)
-        sizes[f"h.{layer}.attn.c_proj"] = (width, width)
-        sizes[f"h.{layer}.mlp.c_fc"] = (4 * width, width)
-        sizes[f"h.{layer}.mlp.c_proj"] = (width, 4 * width)
-    weights = {f"{name}.bias": jnp.zeros(size[0], jnp.float32) for name, size in sizes.items()}
-    sizes |= {"wte": (END_OF_TEXT + 1, width), "wpe": (1024, width)}
-    for (name, size), own_key in zip(sizes.items(), jax.random.split(key, len(sizes)), strict=True):
-        mean = 1.0 if "ln_" in name else 0.0
-        weights[f"{name}.weight"] = mean + 0.1 * jax.random.normal(own_key, size, jnp.float32)
-    return weights
-
-
 def empty_cache(weights: Weights, length: int) -> Cache:
     """A pair of arrays for each layer, keys and values, with room for `length` tokens."""
     embedding = weights["wte.weight"]

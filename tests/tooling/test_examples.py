@@ -378,14 +378,20 @@ def test_grpo_refuses_bad_input(refusal, arguments, message):
     assert message in refusal("grpo", *arguments)
 
 
-def narrow_model(gpt2, seed):
-    shapes = jax.eval_shape(lambda: gpt2.random_weights(jax.random.key(0), layers=1, width=64))
-    return {name: support.normal(*x.shape, seed=seed, scale=0.4) for name, x in shapes.items()}
+def narrow_model(seed, width=64):
+    """The weights of an untrained GPT-2 of one layer."""
+    layer = {"ln_1": (width,), "attn.c_attn": (3 * width, width), "attn.c_proj": (width, width)}
+    layer |= {"ln_2": (width,), "mlp.c_fc": (4 * width, width), "mlp.c_proj": (width, 4 * width)}
+    modules = {"ln_f": (width,)} | {f"h.0.{name}": shape for name, shape in layer.items()}
+    shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
+    for name, shape in modules.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return {name: support.normal(*shape, seed=seed, scale=0.4) for name, shape in shapes.items()}
 
 
-def test_distillation_lowers_the_kl(import_example, folder, tmp_path):
+def test_distillation_lowers_the_kl(folder, tmp_path):
     pytest.importorskip("optax")
-    student = narrow_model(import_example("gpt2"), seed=0)
+    student = narrow_model(seed=0)
     stored = {name: x.T.copy() if ".c_" in name else x for name, x in student.items()}
     importlib.import_module("safetensors.numpy").save_file(stored, tmp_path / "model.safetensors")
     (tmp_path / "tokenizer.json").symlink_to(folder / "tokenizer.json")
@@ -399,7 +405,7 @@ def test_distillation_lowers_the_kl(import_example, folder, tmp_path):
 def test_distillation_takes_the_teachers_kl_up_to_the_end_of_the_text(import_example):
     pytest.importorskip("optax")
     gpt2, text = import_example("gpt2"), np.int32([5, 6, 7, 50256, 8])
-    models = [narrow_model(gpt2, seed) for seed in (0, 1)]
+    models = [narrow_model(seed) for seed in (0, 1)]
 
     @jax.jit
     def logprobs(weights):
@@ -431,11 +437,3 @@ def test_the_sort_based_sampler_is_a_fair_baseline(import_example, settings):
     expected = jax_sample.sample(support.key(0), logits, **settings)
     got = sort_sample(support.threefry_key(support.key(0)), logits)
     np.testing.assert_array_equal(got, expected)
-
-
-def test_random_weights_have_the_shapes_of_real_ones(import_example, folder):
-    gpt2 = import_example("gpt2")
-    real = {name: x.shape for name, x in gpt2.load_weights(str(folder)).items()}
-    del real["h.0.attn.bias"]  # A stored causal mask.
-    random = jax.eval_shape(functools.partial(gpt2.random_weights, layers=1), jax.random.key(0))
-    assert {name: x.shape for name, x in random.items()} == real
