@@ -225,9 +225,14 @@ class Residual : public Draw {
   JAX_SAMPLE_INLINE Candidate consider(Candidate best, float logit, int32_t token) const {
     const float u = noise.uniform(uint32_t(token));
     if (!may_win(score(best), logit, token)) return best;
+    return consider_with(noise.gumbel(token, u), best, logit, token);
+  }
+
+  JAX_SAMPLE_INLINE Candidate consider_with(float gumbel, Candidate best, float logit,
+                                            int32_t token) const {
     const float weight = rest(logit, token);
     if (!(weight > 0)) return best;
-    return max(best, Order<float>::sort_key(accurate_log(weight) + noise.gumbel(token, u), token));
+    return max(best, Order<float>::sort_key(accurate_log(weight) + gumbel, token));
   }
 
   // A token's weight in a cdf draw.

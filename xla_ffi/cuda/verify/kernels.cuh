@@ -1,5 +1,5 @@
 // The kernels that follow the rows' statistics. One finds where each sequence stops, one goes over
-// that position's row tile by tile, and one writes the tokens. Block verification has two before.
+// that position's row tile by tile, and one writes the draw. Block verification has two before.
 #pragma once
 
 #include "core/block_rule.h"
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 1)
   if (threadIdx.x == 0) v.states[blockIdx.x].stop = rule.find_doubts();
 }
 
-// A block a sequence.
+// A block a sequence. It writes all the results but the last draw.
 __global__ void __launch_bounds__(kMostSequenceThreads, 1)
     find_stops(const __grid_constant__ Verification v, LeftPartials left) {
   __shared__ ReduceStorage storage;
@@ -70,7 +70,10 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 1)
   Block block(storage);
   let_next_kernel_start();
   const Sequence sequence(v, blockIdx.x);
-  const Noise noise = opaque(sequence.last_draws_noise());  // That keeps it before the wait.
+  // The noise does not depend on the stop. `opaque` keeps it before the wait.
+  const Noise noise = opaque(sequence.last_draws_noise());
+  const uint32_t token = threadIdx.x;
+  const float gumbel = opaque(noise.gumbel(token, noise.uniform(token)));
   judge_positions(
       sequence, left, [&](const Position& position, uint32_t at, Position::Verdict verdict) {
         bool stops = verdict != Position::Verdict::kAccepted;  // The last position always does.
@@ -92,16 +95,17 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 1)
   Candidate best = Residual::worst();
   if (state.stop >= 0 && !v.tile_weights) {
     const Residual& residual = BlockRule::residual_of(state);
-    best = residual.consider(best, residual.target.kept_logit(threadIdx.x), threadIdx.x);
+    best = residual.consider_with(gumbel, best, residual.target.kept_logit(token), token);
   }
   best = block.reduce<Max>(best);
   if (threadIdx.x == 0) state.best = best;
   __syncwarp();
   copy_state(state, v.states[blockIdx.x]);
+  sequence.write(state.stop, -1, threadIdx.x, blockDim.x);
 }
 
 // The warps of `state_blocks` blocks share the tiles of one state, in `parts` parts. This calls
-// visit(residual, part) for each that is this warp's.
+// visit(a copy of the state, part, whether the copy was just made) for each that is this warp's.
 template <class Visit>
 JAX_SAMPLE_INLINE void for_each_part(const SequenceState& stored, uint32_t state_blocks,
                                      uint32_t parts, Visit visit) {
@@ -117,7 +121,7 @@ JAX_SAMPLE_INLINE void for_each_part(const SequenceState& stored, uint32_t state
       blockIdx.x % state_blocks * kResidualWarps + __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
 #pragma unroll 1
   for (uint32_t at = warp; at < parts; at += state_blocks * kResidualWarps)
-    visit(BlockRule::residual_of(state), at);
+    visit(state, at, at == warp);
 }
 
 // Each tile is cut into 2^`log2_shares` shares.
@@ -127,10 +131,11 @@ __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
   __shared__ TileQueue queues[kResidualWarps];
   SequenceState& state = v.states[blockIdx.x / sequence_blocks];
   for_each_part(state, sequence_blocks, v.tiles << log2_shares,
-                [&](const Residual& residual, uint32_t at) {
+                [&](SequenceState& copy, uint32_t at, bool is_fresh) {
                   const uint32_t bits = 32 >> log2_shares;
                   const TileShare share = {at >> log2_shares, ~0u >> (32 - bits) << at * bits % 32};
-                  draw_in_tile(state, residual, share, queues[threadIdx.x / kWarp]);
+                  draw_in_tile(state, is_fresh ? copy.best : best_so_far(state),
+                               BlockRule::residual_of(copy), share, queues[threadIdx.x / kWarp]);
                 });
 }
 
@@ -141,8 +146,8 @@ __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
   const uint32_t number = blockIdx.x / state_blocks, doubts = v.draft_tokens.width - 1;
   SequenceState& state =
       of_doubts ? v.positions[number + number / doubts * 2 + 1].doubt : v.states[number];
-  for_each_part(state, state_blocks, v.tiles, [&](const Residual& residual, uint32_t tile) {
-    const Weight weight = weigh_tile(residual, tile);
+  for_each_part(state, state_blocks, v.tiles, [&](SequenceState& copy, uint32_t tile, bool) {
+    const Weight weight = weigh_tile(BlockRule::residual_of(copy), tile);
     if (warp_lane() != 0) return;
     if (of_doubts) {
       atomicAdd(reinterpret_cast<unsigned long long*>(&state.best), weight);
@@ -154,7 +159,7 @@ __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
 
 // A block a sequence.
 __global__ void __launch_bounds__(kMostSequenceThreads, 2)
-    write_tokens(const __grid_constant__ Verification v) {
+    write_last_draws(const __grid_constant__ Verification v) {
   __shared__ ReduceStorage storage;
   Block block(storage);
   const uint32_t number = blockIdx.x;
@@ -162,7 +167,12 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 2)
   wait_for_last_kernel();
   SequenceState* state = v.states + number;
   const int32_t stop = __ldcv(&state->stop);
-  if (stop < 0) return sequence.write(stop, -1, threadIdx.x, blockDim.x);
+  const Candidate best = __ldcv(&state->best);
+  const auto write = [&](int32_t token) {
+    if (threadIdx.x == 0) v.verified_tokens.set(number, stop, token);
+  };
+  if (stop < 0) return;
+  if (best != Residual::worst()) return write(Order<float>::index(best));
 
   Weight* const tile_weights = v.tile_weights + uint64_t(number) * v.tiles;
   const auto weigh = [&](const TileBins& bins) {
@@ -171,11 +181,7 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 2)
     for (uint32_t tile = bins.first; tile < bins.end; ++tile) weight += __ldcv(tile_weights + tile);
     return weight;
   };
-  bool found = __ldcv(&state->best) != Residual::worst();
-  if (found) {
-    const int32_t token = Order<float>::index(__ldcv(&state->best));
-    return sequence.write(stop, token, threadIdx.x, blockDim.x);
-  }
+  bool found = false;
   for (uint32_t tile = threadIdx.x; v.tile_weights && tile < v.tiles; tile += blockDim.x) {
     found |= weigh({tile, tile + 1}) != 0;
   }
@@ -190,7 +196,7 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 2)
         const Weight weight = weigh_tile(residual, tile);
         if (warp_lane() == 0) tile_weights[tile] = weight;
       } else {
-        draw_in_tile(*state, residual, {tile}, queues[threadIdx.x / kWarp]);
+        draw_in_tile(*state, best_so_far(*state), residual, {tile}, queues[threadIdx.x / kWarp]);
       }
     }
     __syncthreads();
@@ -200,7 +206,7 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 2)
           ? invert_cdf(block, residual, residual, residual.noise.cdf_uniform(),
                        [&](const TileBins& bins) { return weigh(bins.bin(threadIdx.x)); })
           : Order<float>::index(__ldcv(&state->best));
-  sequence.write(stop, token, threadIdx.x, blockDim.x);
+  write(token);
 }
 
 }  // namespace jax_sample::cuda

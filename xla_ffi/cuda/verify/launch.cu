@@ -58,7 +58,7 @@ Status verify_in_tiles(const Verification& v, LeftPartials left, const Device& d
     JAX_SAMPLE_TRY(by_part("drawing from the residual", draw_in_tiles, sequences,
                            v.tiles << log2_shares, log2_shares));
   }
-  return by_sequence("writing the tokens", write_tokens);
+  return by_sequence("writing the last draws", write_last_draws);
 }
 
 // Starts the statistics of one side's rows. If it leaves them as partials, it sets `left`.
