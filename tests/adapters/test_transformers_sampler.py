@@ -104,7 +104,12 @@ def test_a_shared_prompt_more_batch_axes_and_a_described_head_under_strict_optio
     hidden, head = support.normal(ROWS, 8, scale=1), support.normal(8, VOCAB, seed=1, scale=1)
     described = jax_sample.Logits(hidden.reshape(6, 8, 8), head=head, bias=([7], [9.0]))
     wanted = expected(config("everything"), hidden @ head + 9 * (np.arange(VOCAB) == 7), prompt)
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64():
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.enable_x64(),
+        jax.default_matmul_precision("highest"),
+    ):
         got = sampler.filter_logits(described, prompt[0].tolist(), OUTPUT.reshape(6, 8, -1))
     generation_configs.assert_same_distribution(got, wanted)
 

@@ -86,6 +86,9 @@ def _is_typical(z: jax.Array, share: float) -> jax.Array:
     # The normaliser is in both the surprise and the entropy, and cancels.
     mean = (probabilities * jnp.where(probabilities > 0, z, 0)).sum(-1, keepdims=True)
     distance = jax.lax.bitcast_convert_type(jnp.abs(z - mean), jnp.int32)
+    # The cut is one token's exact distance. XLA would work that out again for the comparison with
+    # the cut, and might round it otherwise.
+    distance = jax.lax.optimization_barrier(distance)
 
     def with_bit(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
         nearer = jnp.where(distance < (cut | bit), probabilities, 0).sum(-1, keepdims=True)
