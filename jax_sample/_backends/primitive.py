@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
-from .._math import derivatives, elementwise, score_twins
+from .._math import derivatives, edits, elementwise, score_twins
 from .._math.axes import vary_alike
 from .._spec.arrays import Arrays
 from .._spec.request import Request
@@ -39,16 +39,19 @@ def score(operands: Arrays, request: Request) -> Arrays:
     return dict(zip(request.results, results, strict=True))
 
 
-def for_derivatives(request: Request) -> Request:
+def for_derivatives(operands: Arrays, request: Request) -> Request:
     """A request that also has the results which the derivatives of its own ones need."""
     needs = {"top_logprobs": "top_tokens", "mean_logprob": "num_finite"}
     needed = [needs[name] for name in request.results if name in needs]
-    results = (*elementwise.statistics_of(request), *request.results, *needed)
+    # The derivatives of edited logits come from a copy, which gets statistics of its own.
+    statistics = ("row_max",) if edits.are_in(operands) else elementwise.statistics_of(request)
+    results = (*statistics, *request.results, *needed)
     return request.but(results=tuple(dict.fromkeys(results)))
 
 
 def _differentiate(primals: Any, tangents: Any, *, names: tuple[str, ...], request: Request) -> Any:
-    operands, complete = dict(zip(names, primals, strict=True)), for_derivatives(request)
+    operands = dict(zip(names, primals, strict=True))
+    complete = for_derivatives(operands, request)
     changes = derivatives.nonzero(dict(zip(names, tangents, strict=True)))
     results = score(operands, complete)
     twin = functools.partial(score_twins.twin, score, complete)

@@ -43,7 +43,8 @@ def _of_stored(operands: Arrays, request: Request) -> Arrays:
         own = partials.of_part(primitive.solve, operands, request, Columns.own(operands, request))
         return partials.combined(shards.gather(own, request), operands, request)
 
-    operands, request = edits.applied(operands, primitive.for_derivatives(request))
+    operands, request = edits.applied(operands, request)
+    request = primitive.for_derivatives(operands, request)
     return derivatives.with_twin(
         lambda x: transposes.mapped_like_tangents(means.solve_with(combine_shards, x, request)),
         functools.partial(score_twins.twin, _of_stored, request),

@@ -99,7 +99,9 @@ class Case:
             case "array":
                 return {"array": logits.array(), "z": z}, held
             case "log_prob":
-                return {"first": jax_sample.log_prob(logits, tokens[:, 0], **reporting)}, held
+                # The last token that is kept, since any other might have no gradient to compare.
+                held["drawn"] = jnp.where(held["kept"], jnp.arange(VOCAB), 0).max(-1)
+                return {"drawn": jax_sample.log_prob(logits, held["drawn"], **reporting)}, held
             case "score":
                 found = jax_sample.score(logits, tokens, top_n=2, where=COUNTS, **reporting)
                 names = ("logprob", "entropy", "top_logprobs", "logsumexp", "mean_logprob")
@@ -136,7 +138,6 @@ class Case:
         return {
             "array": jnp.where(exists, final, 0),
             "z": jnp.where(held["kept"], (final - row_max) / temperature, 0),
-            "first": take(lists["tokens"])[:, 0],
             "logprob": take(lists["tokens"]),
             "drawn": take(held.get("drawn", lists["tokens"][:, 0])[:, None])[:, 0],
             "top_logprobs": take(held.get("top", lists["tokens"])),
@@ -184,6 +185,7 @@ QUICK = [
     Case("sample", "raw", "head", 1),
     Case("sample", "filtered", "stored", 2),
     Case("log_prob", "tempered", "embedding", 3),
+    Case("log_prob", "filtered", "embedding", 0),
     Case("sum_loss", "tempered", "embedding", 4),
     Case("array", "tempered", "head", 0),
     Case("divergences", "tempered", "embedding", 5),

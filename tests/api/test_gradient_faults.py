@@ -162,8 +162,9 @@ def test_vmap_as_the_vocabularys_axis(name):
     def split(hidden, head):
         return jax.vmap(of_shard, (None, 1), axis_name="v")(hidden, head.reshape(10, 3, 100))[0]
 
-    got = jax.jit(jax.grad(split, (0, 1)))(HIDDEN, HEAD)
-    jax.tree.map(assert_close, got, jax.grad(by_array, (0, 1))(HIDDEN, HEAD, LABELS))
+    with jax.default_matmul_precision("highest"):
+        got = jax.jit(jax.grad(split, (0, 1)))(HIDDEN, HEAD)
+        jax.tree.map(assert_close, got, jax.grad(by_array, (0, 1))(HIDDEN, HEAD, LABELS))
 
 
 def test_the_gradients_of_apply_penalties_ignore_what_is_not_finite():
