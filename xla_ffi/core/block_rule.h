@@ -30,7 +30,7 @@ class BlockRule {
   JAX_SAMPLE_INLINE void record(uint32_t at, const Position& judged) const {
     BlockPosition& own = positions_[at];
     own.ratio = judged.ratio, own.uniform = at ? sequence_.uniform(at - 1) : 0;
-    own.doubt.best = 0;
+    own.doubt = {};  // A GPU copies all of it, padding too.
     new (own.doubt.residual) Residual(judged, {});
   }
 

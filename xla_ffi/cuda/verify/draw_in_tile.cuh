@@ -79,15 +79,12 @@ JAX_SAMPLE_INLINE uint32_t queue_tile(const Residual& residual, TileShare share,
   return count + __shfl_sync(kAllLanes, through_mine, kWarp - 1);
 }
 
-// All lanes of a warp get the same result.
-JAX_SAMPLE_INLINE Candidate best_so_far(const SequenceState& state) {
-  return __shfl_sync(kAllLanes, __ldcv(&state.best), 0);
-}
-
 // A warp's work on one tile, which raises the sequence's best candidate. Other warps do that
 // meanwhile, which changes how much this one can skip, and not which candidate is the best.
-JAX_SAMPLE_INLINE void draw_in_tile(SequenceState& state, Candidate known, const Residual& residual,
-                                    TileShare share, TileQueue& queue) {
+JAX_SAMPLE_INLINE void draw_in_tile(SequenceState& state, const Residual& residual, TileShare share,
+                                    TileQueue& queue) {
+  auto* shared_best = reinterpret_cast<unsigned long long*>(&state.best);
+  const Candidate known = __shfl_sync(kAllLanes, __ldcv(shared_best), 0);
   const SortKeyOf<float> cut = max(residual.target.cut(), residual.reach(Draw::score(known)));
   const auto fill = [&](auto stored) {
     return queue_tile<decltype(stored)>(residual, share, cut, Draw::score(known), queue);
@@ -104,8 +101,7 @@ JAX_SAMPLE_INLINE void draw_in_tile(SequenceState& state, Candidate known, const
     best = residual.consider(best, residual.target.kept_logit(token), token);
   }
   best = warp_reduce<Max>(best);
-  if (warp_lane() == 0 && best > known)
-    atomicMax(reinterpret_cast<unsigned long long*>(&state.best), best);
+  if (warp_lane() == 0 && best > known) atomicMax(shared_best, best);
 }
 
 }  // namespace jax_sample::cuda

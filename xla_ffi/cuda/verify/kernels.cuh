@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 1)
 }
 
 // The warps of `state_blocks` blocks share the tiles of one state, in `parts` parts. This calls
-// visit(a copy of the state, part, whether the copy was just made) for each that is this warp's.
+// visit(residual, part) for each that is this warp's.
 template <class Visit>
 JAX_SAMPLE_INLINE void for_each_part(const SequenceState& stored, uint32_t state_blocks,
                                      uint32_t parts, Visit visit) {
@@ -121,7 +121,7 @@ JAX_SAMPLE_INLINE void for_each_part(const SequenceState& stored, uint32_t state
       blockIdx.x % state_blocks * kResidualWarps + __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
 #pragma unroll 1
   for (uint32_t at = warp; at < parts; at += state_blocks * kResidualWarps)
-    visit(state, at, at == warp);
+    visit(BlockRule::residual_of(state), at);
 }
 
 // Each tile is cut into 2^`log2_shares` shares.
@@ -131,11 +131,10 @@ __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
   __shared__ TileQueue queues[kResidualWarps];
   SequenceState& state = v.states[blockIdx.x / sequence_blocks];
   for_each_part(state, sequence_blocks, v.tiles << log2_shares,
-                [&](SequenceState& copy, uint32_t at, bool is_fresh) {
+                [&](const Residual& residual, uint32_t at) {
                   const uint32_t bits = 32 >> log2_shares;
                   const TileShare share = {at >> log2_shares, ~0u >> (32 - bits) << at * bits % 32};
-                  draw_in_tile(state, is_fresh ? copy.best : best_so_far(state),
-                               BlockRule::residual_of(copy), share, queues[threadIdx.x / kWarp]);
+                  draw_in_tile(state, residual, share, queues[threadIdx.x / kWarp]);
                 });
 }
 
@@ -146,8 +145,8 @@ __global__ void __launch_bounds__(kResidualWarps* kWarp, 8)
   const uint32_t number = blockIdx.x / state_blocks, doubts = v.draft_tokens.width - 1;
   SequenceState& state =
       of_doubts ? v.positions[number + number / doubts * 2 + 1].doubt : v.states[number];
-  for_each_part(state, state_blocks, v.tiles, [&](SequenceState& copy, uint32_t tile, bool) {
-    const Weight weight = weigh_tile(BlockRule::residual_of(copy), tile);
+  for_each_part(state, state_blocks, v.tiles, [&](const Residual& residual, uint32_t tile) {
+    const Weight weight = weigh_tile(residual, tile);
     if (warp_lane() != 0) return;
     if (of_doubts) {
       atomicAdd(reinterpret_cast<unsigned long long*>(&state.best), weight);
@@ -196,7 +195,7 @@ __global__ void __launch_bounds__(kMostSequenceThreads, 2)
         const Weight weight = weigh_tile(residual, tile);
         if (warp_lane() == 0) tile_weights[tile] = weight;
       } else {
-        draw_in_tile(*state, best_so_far(*state), residual, {tile}, queues[threadIdx.x / kWarp]);
+        draw_in_tile(*state, residual, {tile}, queues[threadIdx.x / kWarp]);
       }
     }
     __syncthreads();
