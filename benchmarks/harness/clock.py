@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 LEAST_SECONDS = 0.01
-# Matmuls slow down once a card reaches its power limit. Whoever came first would otherwise gain.
-WARM_SECONDS = 0.3
+# Matmuls take a card to its power limit, and its clock then swings for a second or so. The host's
+# own times vary as slowly. So a `warm` job is first run for a while, and then timed for longer.
+WARM_SECONDS, LEAST_WARM_SECONDS = 0.5, 0.2
 
 
 def median_seconds(run: Callable[[], Any], wait: Callable[[Any], Any], warm: bool = False) -> float:
@@ -24,4 +25,5 @@ def median_seconds(run: Callable[[], Any], wait: Callable[[Any], Any], warm: boo
     once = timing(1)
     if warm and once < WARM_SECONDS:
         timing(int(WARM_SECONDS / once))
-    return statistics.median(timing(1 + int(LEAST_SECONDS / once)) for _ in range(5))
+    runs = 1 + int((LEAST_WARM_SECONDS if warm else LEAST_SECONDS) / once)
+    return statistics.median(timing(runs) for _ in range(5))
