@@ -194,29 +194,39 @@ def _kept_z_jvp(z_of: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.
 
 
 def reported_z(
+    masked: jax.Array, positions: jax.Array, operands: Arrays, request: Request, statistics: Arrays
+) -> jax.Array:
+    """The `unclamped_z` of these `masked_logits` in the distribution that `kind` names.
+
+    It is -inf for a token outside that distribution, and may be NaN in an invalid row. The caller
+    keeps those out of its derivative. On a GPU, a further mask here would cost a tenth more time.
+    """
+    return _z(
+        unclamped_z, jnp.ones_like(masked, bool), masked, positions, operands, request, statistics
+    )
+
+
+def z_of_row(operands: Arrays, request: Request, statistics: Arrays) -> jax.Array:
+    """The z of each token in that distribution. Any other has -inf, and no derivative."""
+    masked, row_max = masked_logits(operands, request), statistics["row_max"][..., None]
+    kept = is_possible(masked, row_max) & ~jnp.isnan(row_max)
+    return _z(scaled, kept, masked, token_indices(masked), operands, request, statistics)
+
+
+def _z(
     z_of: Any,
+    kept: jax.Array,
     masked: jax.Array,
     positions: jax.Array,
     operands: Arrays,
     request: Request,
     statistics: Arrays,
 ) -> jax.Array:
-    """The z of these `masked_logits` in the distribution that `kind` names. It is differentiable.
-
-    It is -inf for a token outside that distribution, and throughout an invalid row.
-    """
     logits, row_max = capped(masked, request), statistics["row_max"][..., None]
-    kept = is_possible(logits, row_max) & ~jnp.isnan(row_max)
     if request.kind == "filtered":
         kept &= before_cut(masked, positions, statistics)
     temperature = Settings.of(operands).report_temperature(request)
     return kept_z(z_of, logits, kept, max_beside(logits, row_max, request), temperature)
-
-
-def z_of_row(operands: Arrays, request: Request, statistics: Arrays) -> jax.Array:
-    """`reported_z` of every token, which is finite for each one that is in the distribution."""
-    masked = masked_logits(operands, request)
-    return reported_z(scaled, masked, token_indices(masked), operands, request, statistics)
 
 
 def statistics_of(request: Request) -> tuple[str, ...]:

@@ -57,8 +57,7 @@ def _of_stored_logits(operands: Arrays, request: Request, constants: Arrays) -> 
 
     def z_of(masked: jax.Array, positions: jax.Array) -> jax.Array:
         # A call that has a cut always has whole rows.
-        scale = elementwise.unclamped_z
-        return elementwise.reported_z(scale, masked, positions, own, of_own, constants)
+        return elementwise.reported_z(masked, positions, own, of_own, constants)
 
     def sums_over(z: jax.Array) -> Arrays:
         # On a GPU, arithmetic limits the backward pass, and `maximum` has a costlier derivative.
@@ -69,7 +68,8 @@ def _of_stored_logits(operands: Arrays, request: Request, constants: Arrays) -> 
         if "entropy" in constants:
             terms["entropy"] = -p * (logprobs + (saved("entropy") - 1))
         if "mean_logprob" in constants:
-            terms["mean_logprob"] = z / saved("num_finite", 1).astype(jnp.float32)
+            count = saved("num_finite", 1).astype(jnp.float32)
+            terms["mean_logprob"] = jnp.where(z > -jnp.inf, z, 0) / count
         return {name: x.sum(-1) for name, x in terms.items()}
 
     row = elementwise.masked_logits(own, of_own)

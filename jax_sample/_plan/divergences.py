@@ -52,16 +52,22 @@ def _of_stored(operands: Arrays, request: Request, of_q: Request, beta: float | 
         parts, requests[prefix] = as_row(parts, own, Columns.own(parts, own))
         arrays |= prefixed(prefix, parts | statistics)
 
-    def z_of(prefix: str, arrays: Arrays, constants: Arrays) -> jax.Array:
-        own = parts_of_logits(prefix, arrays) | only(arrays, "temperature")
-        z = elementwise.z_of_row(own, requests[prefix], {"row_max": constants[f"{prefix}row_max"]})
+    def side(prefix: str, arrays: Arrays, constants: Arrays) -> _Side:
+        own, row_max = parts_of_logits(prefix, arrays), constants[f"{prefix}row_max"]
+        own, of_own = own | only(arrays, "temperature"), requests[prefix]
+        masked = elementwise.masked_logits(own, of_own)
+        tokens = elementwise.token_indices(masked)
+        z = elementwise.reported_z(masked, tokens, own, of_own, {"row_max": row_max})
+        is_possible = elementwise.is_possible(masked, row_max[..., None])
         padding = [(0, 0)] * (z.ndim - 1) + [(0, max(widths) - z.shape[-1])]
-        return jnp.pad(z, padding, constant_values=-jnp.inf)
+        z, is_possible = (
+            jnp.pad(z, padding, constant_values=-jnp.inf),
+            jnp.pad(is_possible, padding),
+        )
+        return _Side.of(z, is_possible, constants[f"{prefix}log_total"][..., None])
 
     def sides(arrays: Arrays) -> tuple[_Side, _Side]:
-        totals = {prefix: arrays[f"{prefix}log_total"][..., None] for prefix in requests}
-        p, q = (_Side.of(z_of(prefix, arrays, arrays), totals[prefix]) for prefix in requests)
-        return p, q
+        return side("", arrays, arrays), side("q_", arrays, arrays)
 
     def divergences(arrays: Arrays) -> Arrays:
         first, second = sums.of_rows(lambda: _terms(*sides(arrays), beta), request)
@@ -73,7 +79,7 @@ def _of_stored(operands: Arrays, request: Request, of_q: Request, beta: float | 
         return each | {"divergence": jnp.where(is_invalid, jnp.nan, jnp.maximum(total[..., 0], 0))}
 
     def twin(arrays: Arrays, constants: Arrays) -> Arrays:
-        z = [finite_or_zero(z_of(prefix, arrays, constants)) for prefix in requests]
+        z = [side(prefix, arrays, constants).z for prefix in requests]
         of_p, of_q = _slopes(*sides(constants), constants, beta)
         twins = {"divergence": (of_p * z[0] + of_q * z[1]).sum(-1)}
         # Only a second derivative moves the sides' own KLs, so their definition will do.
@@ -86,14 +92,16 @@ def _of_stored(operands: Arrays, request: Request, of_q: Request, beta: float | 
 
 class _Side(NamedTuple):
     is_possible: jax.Array
+    z: jax.Array  # It is 0 where it would not be finite.
     probability: jax.Array
     log: jax.Array  # It is finite even for an impossible token, so that no product is NaN.
 
     @classmethod
-    def of(cls, z: jax.Array, log_total: jax.Array) -> "_Side":
+    def of(cls, z: jax.Array, is_possible: jax.Array, log_total: jax.Array) -> "_Side":
         # XLA would store a mask of the possible tokens if the gradient needed it too.
-        log = jnp.maximum(z, jnp.finfo(z.dtype).min) - finite_or_zero(log_total)
-        return cls(z > -jnp.inf, accurate.exp(log), log)
+        least = jnp.finfo(z.dtype).min
+        log = jnp.where(z > least, z, least) - finite_or_zero(log_total)
+        return cls(is_possible, jnp.where(z > -jnp.inf, z, 0), accurate.exp(log), log)
 
 
 def _log_ratios(p: _Side, q: _Side, beta: float | None) -> tuple[jax.Array, jax.Array]:
