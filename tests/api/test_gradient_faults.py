@@ -126,7 +126,7 @@ def test_many_tokens_of_one_row_under_vmap_take_about_a_row(kind):
 
     row, tokens = normal(50_000), np.arange(10_000) * 7 % 1000
     assert support.scratch_bytes(jax.grad(total), row, tokens) < 20 * row.nbytes
-    wanted = np.bincount(tokens, minlength=50_000) - 10_000 * jax.nn.softmax(row)
+    wanted = np.float32(np.bincount(tokens, minlength=50_000)) - 10_000 * jax.nn.softmax(row)
     np.testing.assert_allclose(jax.jit(jax.grad(total))(row, tokens), wanted, atol=0.02)
 
 

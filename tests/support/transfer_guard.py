@@ -14,6 +14,7 @@ import jax_sample
 
 SETTINGS = {"temperature", "top_k", "top_p", "min_p", "random_val"}
 PENALTIES = {"repetition", "presence", "frequency"}
+LISTS = {"tokens", "draft_tokens", "draft_vocab", "parents", "where"}
 
 
 def install():
@@ -31,13 +32,20 @@ def guarded(function):
             except jax.errors.JaxRuntimeError as error:
                 if "Disallowed" not in str(error):
                     raise
-        given = inspect.signature(function).bind(*arguments, **options).arguments
+        bound = inspect.signature(function).bind(*arguments, **options)
+        given = bound.arguments
         for name in given.keys() - SETTINGS - PENALTIES:
-            if isinstance(given[name], jax_sample.Logits):
+            if name == "arguments":
+                given[name] = jax.tree.map(
+                    lambda x: x if isinstance(x, str) else jax.device_put(x), given[name]
+                )
+            elif isinstance(given[name], jax_sample.Logits):
                 given[name] = jax.device_put(given[name])
-            elif isinstance(given[name], np.ndarray | np.generic) or name.endswith("tokens"):
+            elif isinstance(given[name], np.ndarray | np.generic) or (
+                name in LISTS and given[name] is not None
+            ):
                 given[name] = jax.device_put(jax.numpy.asarray(given[name]))
         with jax.transfer_guard("disallow"):
-            return function(**given)
+            return function(*bound.args, **bound.kwargs)
 
     return call
