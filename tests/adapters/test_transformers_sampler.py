@@ -114,6 +114,7 @@ def test_a_shared_prompt_more_batch_axes_and_a_described_head_under_strict_optio
     generation_configs.assert_same_distribution(got, wanted)
 
 
+@jax.debug_key_reuse(False)  # That check traces every call again.
 def test_one_program_serves_a_whole_generation():
     fields = config("everything")
     output = np.full_like(OUTPUT, -1)
