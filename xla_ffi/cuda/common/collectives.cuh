@@ -20,6 +20,11 @@ JAX_SAMPLE_INLINE T opaque(T value) {
     asm volatile("" : "+l"(value));
     __builtin_assume(__isGlobal(value));
     return value;
+  } else if constexpr (std::is_integral_v<T>) {
+    // The loop below would do, but a kernel has hundreds of these, and nvcc goes over the whole
+    // kernel again for each loop that it unrolls. That trebles the time to compile.
+    asm volatile("" : "+r"(value));
+    return value;
   } else {
     uint32_t words[sizeof(T) / 4];
     memcpy(words, &value, sizeof(T));
