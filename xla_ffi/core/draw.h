@@ -56,6 +56,7 @@ struct Cdf {
   SortKeyOf<float> cut;
   bool keeps_all;  // whether the row has no filter, so that the cut drops only what has no weight
   Scale<float> scale;
+  uint32_t ties;  // as in Prefix; it is 0 unless the row's own Bracket has counted them
 
   JAX_SAMPLE_INLINE Weight weight(float logit, int32_t token) const {
     return Order<float>::sort_key(logit, token) >= cut ? scale.weight(logit) : 0;

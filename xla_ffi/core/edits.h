@@ -75,6 +75,7 @@ struct OptionalSoftCap {
   SoftCap soft_cap;
 
   JAX_SAMPLE_INLINE bool is_identity() const { return !soft_cap.cap; }
+  JAX_SAMPLE_INLINE bool has_exact_threshold() const { return !soft_cap.cap; }
 
   JAX_SAMPLE_INLINE float operator()(float stored) const {
     return is_identity() ? stored : soft_cap(stored);
@@ -91,9 +92,9 @@ template <class Stored>
 using CappedSource = LogitSource<Stored, OptionalSoftCap>;
 
 // A row that may have a soft cap, edits or both. One type for all of those keeps the build short.
-template <class Stored>
-struct EditedSource : CappedSource<Stored> {
-  using Unedited = CappedSource<Stored>;
+template <class Stored, class Transform = OptionalSoftCap>
+struct EditedSource : LogitSource<Stored, Transform> {
+  using Unedited = LogitSource<Stored, Transform>;
   static constexpr bool kEdited = true;
 
   Edits edits;

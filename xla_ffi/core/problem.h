@@ -8,13 +8,22 @@
 
 namespace jax_sample {
 
-// Each task is compiled by itself, so that a kernel holds no code that it cannot need.
+// Code that is compiled for one task holds nothing that only the others need.
 enum class Task {
   kSample,        // a token, by Gumbel-max
   kRandomSample,  // a token, by the caller's uniform number; the one task that takes float64
   kLogprobs,      // a token by Gumbel-max, with log-probabilities
   kCdfOrScore,    // any results that need no Gumbel noise, with a cdf draw if there is a key
+  kAny,           // no problem has this: code that is compiled for it looks the task up
 };
+
+// Whether code that is compiled for `kTask` must be ready for one of these tasks.
+template <Task kTask, Task... kTasks>
+constexpr bool kServes = kTask == Task::kAny || ((kTask == kTasks) || ...);
+
+// What to compile for, to serve every call with logits of this type.
+template <class Value>
+constexpr Task kTaskForAll = Order<Value>::kWide ? Task::kRandomSample : Task::kAny;
 
 enum class LogprobKind { kRaw, kTempered, kFiltered };
 
@@ -138,7 +147,7 @@ struct Problem : Options, Buffers {
 // a source that may have a soft cap, and a caller says whether it `needs` that for some other
 // reason. Few models have float16 logits, so those always get it, and take no time to compile
 // twice.
-template <template <class> class General, class Function>
+template <template <class...> class General, class Function>
 auto with_source(const Problem& problem, bool needs_general, Function function) {
   return with_logit_type(problem.type, [&](auto logit) {
     using Stored = decltype(logit);
@@ -159,21 +168,16 @@ auto with_edited_source(const Problem& problem, bool edited, Function function) 
   return with_source<EditedSource>(problem, edited, function);
 }
 
-// Calls `function` with the task as a type. Only the pairs of source and task that set_options lets
-// through are compiled: float64 goes only with random_val, and a soft cap and edits never do.
-template <class Source, class Function>
+template <Task kTask>
+constexpr std::integral_constant<Task, kTask> kAsType;
+
+// Calls `function` with the task as a type, for code that is small enough to compile for each.
+template <class Function>
 auto with_task(Task task, Function function) {
-  if constexpr (std::is_same_v<typename Source::Value, double>) {
-    return function(std::integral_constant<Task, Task::kRandomSample>{});
-  } else {
-    if constexpr (Source::kPlain || std::is_same_v<typename Source::Stored, Float16>) {
-      if (task == Task::kRandomSample)
-        return function(std::integral_constant<Task, Task::kRandomSample>{});
-    }
-    if (task == Task::kSample) return function(std::integral_constant<Task, Task::kSample>{});
-    if (task == Task::kLogprobs) return function(std::integral_constant<Task, Task::kLogprobs>{});
-    return function(std::integral_constant<Task, Task::kCdfOrScore>{});
-  }
+  if (task == Task::kSample) return function(kAsType<Task::kSample>);
+  if (task == Task::kRandomSample) return function(kAsType<Task::kRandomSample>);
+  if (task == Task::kLogprobs) return function(kAsType<Task::kLogprobs>);
+  return function(kAsType<Task::kCdfOrScore>);
 }
 
 }  // namespace jax_sample

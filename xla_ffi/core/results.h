@@ -27,7 +27,7 @@ JAX_SAMPLE_INLINE bool lacks_sum(const Problem& p, const Settings& s, const Pref
 template <Task kTask, class Row>
 class ResultWriter {
   using SortKey = SortKeyOf<float>;
-  static constexpr bool kScores = kTask == Task::kCdfOrScore;
+  static constexpr bool kScores = kServes<kTask, Task::kCdfOrScore>;
 
  public:
   JAX_SAMPLE_INLINE ResultWriter(const Problem& problem, uint32_t number, Row& row)

@@ -11,6 +11,9 @@ template <class Value>
 struct Prefix {
   SortKeyOf<Value> cut;
   WeightAndCount sum;
+  // If this is not 0, the cut lets through all the tokens of its value, and only the first so many
+  // of them are kept.
+  uint32_t ties;
 };
 
 // `List` has `size`, sort_key(position), and cumulative(position), which is the running weight at

@@ -54,7 +54,7 @@ struct Bracket {
   Window<Value> window;   // holds the cut
   SortKeyOf<Value> sure;  // tokens with this key or more are kept
   // The sums over the tokens before the window, and over the kept ones within it. The second is 0
-  // if they are not known.
+  // if they are not known, and otherwise all the window's tokens have one value.
   WeightAndCount before = {}, within = {};
 };
 
@@ -146,13 +146,8 @@ class StreamedRow {
     return {{cut, top()}, top()};
   }
 
-  // The fewest first tokens that hold `share` of the weight that `cut` keeps.
-  JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, SortKey cut,
-                                                 const Scale<Value>& scale) {
-    return prefix_holding(share, cut, scale, bracket(cut, float(share), scale, false));
-  }
-
-  // The same, given a bracket of the last of them.
+  // The fewest first tokens that hold `share` of the weight that `cut` keeps, given a bracket of
+  // the last of them.
   JAX_SAMPLE_INLINE Prefix<Value> prefix_holding(double share, SortKey cut,
                                                  const Scale<Value>& scale,
                                                  const Bracket<Value>& bracket) {

@@ -41,9 +41,8 @@ int32_t solve_row(const Problem& problem, uint32_t number, const Loops& loops,
     Passes<Source> passes(problem.logits_of<Source>(number), loops);
     const Settings settings = problem.settings_of(number);
     StreamedRow row(passes, {passes.maximum(top_k_of(problem, settings) || problem.top_n())});
-    const int32_t token = with_task<Source>(problem.task, [&](auto task) {
-      return Rule<decltype(task)::value, decltype(row)>::apply(problem, number, row, settings);
-    });
+    const int32_t token = Rule<kTaskForAll<typename Source::Value>, decltype(row)>::apply(
+        problem, number, row, settings);
     if constexpr (std::is_same_v<typename Source::Value, float>) {
       if (state) state->filter = row.state()->filter, state->kept = row.state()->kept;
     }

@@ -55,7 +55,7 @@ bool needs_no_selection(const Problem& p) {
 
 auto group_solver(const Problem& p) {
   if (!needs_no_selection(p)) {
-    return with_task<LogitSource<float>>(
+    return with_task(
         p.task, [](auto task) { return solve_group<decltype(task)::value, RankedRowInGroup>; });
   }
   if (p.task == Task::kSample) return solve_group<Task::kSample, RowInGroup>;

@@ -35,7 +35,7 @@ constexpr int32_t kMostOneBlockVocab = 2048, kMostOneBlockTopN = 128;
 // The sizes of a row from which it counts as medium, large and long.
 constexpr int64_t kMediumRow = 32 * kKiB, kLargeRow = 128 * kKiB, kLongRow = 256 * kKiB;
 // A block that reads its share of a row again finds it in L2 if that is this small.
-constexpr int64_t kCachedShare = 64 * kKiB, kCachedShareOfLargeBlock = 256 * kKiB;
+constexpr int64_t kCachedShare = 80 * kKiB, kCachedShareOfLargeBlock = 256 * kKiB;
 // Rows are split to occupy idle SMs until those have this many threads, with this many bytes each.
 constexpr int32_t kSparseThreadsPerSm = 512, kDenseThreadsPerSm = 1024;
 constexpr int32_t kSparseBytesPerThread = 32, kDenseBytesPerThread = 16;

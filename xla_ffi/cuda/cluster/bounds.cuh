@@ -56,12 +56,18 @@ class DistanceHistogram {
   Bins bins_;
 };
 
-// A value that at least `count` tokens reach, because that many threads' maxima do.
-template <class Value>
-JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Cluster& cluster, Value thread_max,
+// A value that at least `count` tokens reach, because that many threads' maxima do. If the threads
+// are too few for that, their sections stand in.
+template <class Source, class Value>
+JAX_SAMPLE_INLINE Value bound_from_maxima(Block& block, Cluster& cluster,
+                                          const Reader<Source>& reader, Value thread_max,
                                           Value maximum, int32_t count) {
   DistanceHistogram<Value> histogram(maximum);
-  histogram.count(thread_max);
+  if (Order<Value>::kWide || count <= Cluster::lanes() / 4) {
+    histogram.count(thread_max);
+  } else {
+    reader.for_each_section([&](Value reached) { histogram.count(reached); });
+  }
   return histogram.least_through(histogram.bin_reaching(block, cluster, count));
 }
 
@@ -98,7 +104,7 @@ JAX_SAMPLE_INLINE Bracket<float> bracket_from_counts(Block& block, Cluster& clus
 
   Bins histogram;
   const float maximum = scale.maximum, bins_per_logit = 1 / bin_width;
-  reader.for_each_packet([&](const auto& logits, uint32_t) {
+  reader.template for_each_packet<Source::kPlain>([&](const auto& logits, uint32_t) {
 #pragma unroll
     for (const float logit : logits) {
       // Adding 2^23 and rounding down leaves the bin's number in the low bits.

@@ -30,6 +30,7 @@ class ClusterLink {
 
   static JAX_SAMPLE_INLINE void start(ClusterStorage& shared) {
     namespace ptx = ::cuda::ptx;
+    if (blocks() == 1) return;
     if (thread_number() < 2) ptx::mbarrier_init(shared.barriers + thread_number(), 1);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     __cluster_barrier_arrive_relaxed();
@@ -102,9 +103,8 @@ struct ClusterLink {
 
 class Cluster : public ClusterLink {
  public:
-  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterStorage& shared) : block_(block), shared_(shared) {
-    if (is_shared()) start(shared);
-  }
+  JAX_SAMPLE_INLINE Cluster(Block& block, ClusterStorage& shared)
+      : block_(block), shared_(shared) {}
 
   static JAX_SAMPLE_INLINE bool is_shared() { return blocks() > 1; }
 
@@ -119,7 +119,8 @@ class Cluster : public ClusterLink {
   }
   static JAX_SAMPLE_INLINE uint32_t lanes() { return blocks() * blockDim.x; }
 
-  // Must come before the first exchange: a block's shared memory exists only once it has started.
+  // Must come between `start` and the first exchange: a block's shared memory exists only once it
+  // has started.
   JAX_SAMPLE_INLINE void join() const {
     if (is_shared()) await_start();
   }

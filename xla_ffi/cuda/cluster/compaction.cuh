@@ -59,8 +59,9 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Source>& reader,
   // With fewer marks than this, a closer look costs more than it can save.
   constexpr int kManyMarks = 4;
   const Value least = Order<Value>::value(window.lowest);
-  const auto threshold = reader.threshold(least);
-  const uint32_t mine = reader.sections_reaching(least);
+  const Value stored_least = reader.source().transform.stored_threshold(least);
+  const auto threshold = Packet<Logit>::threshold_of(stored_least);
+  const uint32_t mine = reader.sections_reaching(stored_least);
   // If all lanes visit the same sections, their loads coalesce. Each goes through its own sections
   // only if that saves a third of the trips to memory.
   const uint32_t anyones = warp_or(mine);
@@ -84,8 +85,8 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Source>& reader,
     if (least == -kInfinity) {
       marks = reader.present(first);  // even a NaN, which counts as -inf if it is forbidden
     } else if (__popc(marks) >= kManyMarks) {
-      // A transform's threshold is only a lower bound, so it cannot rule out the higher tokens.
-      if (reader.source().transform.is_identity() && window.highest != Order<Value>::kNothing) {
+      if (reader.source().transform.has_exact_threshold() &&
+          window.highest != Order<Value>::kNothing) {
         const auto ceiling = reader.threshold(Order<Value>::value_above(window.highest));
         marks &= ~Packet<Logit>::marks(loaded.packets, ceiling);
       }

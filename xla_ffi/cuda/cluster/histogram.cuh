@@ -7,7 +7,8 @@
 
 namespace jax_sample::cuda {
 
-template <class SortKey>
+// `kOffset` is its place in SharedLayout.
+template <class SortKey, uint32_t kOffset = SharedLayout<SortKey>::kBins>
 class Histogram {
  public:
   static JAX_SAMPLE_INLINE uint32_t bins() { return blockDim.x; }
@@ -42,9 +43,7 @@ class Histogram {
   }
 
  private:
-  static JAX_SAMPLE_INLINE uint32_t* lower() {
-    return shared_array<uint32_t>(SharedLayout<SortKey>::kBins);
-  }
+  static JAX_SAMPLE_INLINE uint32_t* lower() { return shared_array<uint32_t>(kOffset); }
   static JAX_SAMPLE_INLINE uint32_t* upper() { return lower() + bins(); }
 };
 

@@ -30,25 +30,30 @@ JAX_SAMPLE_INLINE void read_ahead(const Problem& problem, ReadAhead ahead) {
 }
 
 JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settings& s) {
-  return problem.noise.mode == NoiseMode::kLow && keeps_all(problem, s) &&
+  return problem.key && problem.noise.mode == NoiseMode::kLow && keeps_all(problem, s) &&
          is_moderate(s.temperature);
 }
 
 // Returns the row's token.
 template <class Source, Task kTask>
 JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaunch launch,
-                                     const Problem& problem, uint32_t number, StaticShared& shared,
-                                     Block& block) {
+                                     const Problem& problem, uint32_t number, Block& block) {
   __shared__ SharedSettings fetched;
   const Settings& settings = fetched.settings;
   sources.fetch(problem.batch, number, fetched.words);
-  Passes<Source> passes(problem.logits_of<Source>(number), shared, block);
+  Cluster::start(static_shared().blocks);
+  if (Source::kEdited) wait_for_last_kernel();  // which makes the edits
+  Source logits = problem.logits_of<Source>(number);
+  if constexpr (kMayBeFloat16<Source>)
+    logits.transform.is_float16 = problem.type == LogitType::kFloat16;
+  Passes<Source, /*kSharesColdPasses=*/Source::kEdited && kTask == Task::kAny> passes(logits,
+                                                                                      block);
   passes.prefetch();
   __pipeline_wait_prior(0);
   __syncthreads();
 
   FirstPass<typename Source::Value> first;
-  constexpr bool kGumbel = kTask == Task::kSample || kTask == Task::kLogprobs;
+  constexpr bool kGumbel = kServes<kTask, Task::kSample>;
   if (!kGumbel || !can_draw_in_one_pass(problem, settings)) {
     first = passes.scan();
     read_ahead<Source>(problem, launch.read_ahead);
@@ -71,18 +76,25 @@ template <class Source, Task kTask>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     sample_rows(const __grid_constant__ SettingsSources sources, const ClusterLaunch launch,
                 const __grid_constant__ Problem problem) {
-  __shared__ StaticShared shared;
-  if constexpr (kTask == Task::kSample || kTask == Task::kRandomSample) {
+  StaticShared& shared = static_shared();
+  if constexpr (kTask != Task::kAny) {
     Block block(shared.warps);
-    sample_row<Source, kTask>(sources, launch, problem, Cluster::number(), shared, block);
+    sample_row<Source, kTask>(sources, launch, problem, Cluster::number(), block);
   } else {
     if (launch.precedes_ours) let_next_kernel_start();
     // Each row of a walk starts afresh. Whatever else lived from row to row would be spilled, and
     // would slow the calls that have no tree.
     uint32_t row = Cluster::number() * tree_nodes(problem);
-    for (uint32_t depth = 0;; ++depth) {
-      Block block(shared.warps);
-      const int32_t token = sample_row<Source, kTask>(sources, launch, problem, row, shared, block);
+    uint32_t depth = 0;
+    int32_t token = -1;
+    Block block(shared.warps);
+    // No launch takes this jump. But nvcc hoists nothing out of a loop that has two entries, and
+    // what it would hoist is spilled too, which costs a tenth of the time.
+    if (problem.batch.rows == 0) goto drawn;
+    for (;; ++depth) {
+      block.turns() = 0;
+      token = sample_row<Source, kTask>(sources, launch, problem, row, block);
+    drawn:
       if (!problem.parents) return;
       // The shuffle tells the compiler that all lanes agree.
       row = __shfl_sync(kAllLanes, follow(problem, row, depth, token, block), 0);
@@ -94,10 +106,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 template <class Source>
 ClusterKernel cluster_kernel(Task task) {
-  return with_task<Source>(task, [](auto task) {
-    return ClusterKernel{reinterpret_cast<const void*>(sample_rows<Source, decltype(task)::value>),
-                         SharedLayout<SortKeyOf<typename Source::Value>>::kBytesPerThread};
-  });
+  using Value = typename Source::Value;
+  // The tasks share most of their steps, so only the commonest call has a kernel to itself.
+  constexpr Task kCommonest = Order<Value>::kWide ? Task::kRandomSample : Task::kSample;
+  const auto kernel = task == kCommonest ? sample_rows<Source, kCommonest>
+                                         : sample_rows<Source, kTaskForAll<Value>>;
+  return {reinterpret_cast<const void*>(kernel), SharedLayout<SortKeyOf<Value>>::kBytesPerThread};
 }
 
 template ClusterKernel cluster_kernel<JAX_SAMPLE_SOURCE<JAX_SAMPLE_LOGIT>>(Task);

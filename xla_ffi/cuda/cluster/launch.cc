@@ -2,6 +2,7 @@
 
 #include "cuda/cluster/kernel.h"
 #include "cuda/cluster/launch_shape.h"
+#include "cuda/common/either_half.h"
 #include "cuda/device.h"
 
 namespace jax_sample::cuda {
@@ -31,7 +32,7 @@ Status lift_limits(const ClusterKernel& kernel, const Device& device, DeviceLimi
 // and on whether the card is split by MIG, whose slices allow fewer than the usual 8 blocks.
 Status fit_cluster(const void* kernel, Launch& launch) {
   if (launch.blocks_y == 1) return {};
-  cudaLaunchAttribute unused;
+  cudaLaunchAttribute unused[2];
   const cudaLaunchConfig_t config = launch.config(nullptr, unused);
   int most;
   JAX_SAMPLE_TRY(check(cudaOccupancyMaxPotentialClusterSize(&most, kernel, &config),
@@ -45,10 +46,11 @@ Status fit_cluster(const void* kernel, Launch& launch) {
 Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
                        const Launcher& launcher) {
   int64_t row_bytes;
-  const ClusterKernel kernel = with_edited_source(problem, has_edits(problem), [&](auto source) {
-    row_bytes = int64_t(problem.vocab.size) * sizeof(*source.data);
-    return cluster_kernel<decltype(source)>(problem.task);
-  });
+  const ClusterKernel kernel =
+      with_source<GeneralSource>(problem, has_edits(problem), [&](auto source) {
+        row_bytes = int64_t(problem.vocab.size) * sizeof(*source.data);
+        return cluster_kernel<decltype(source)>(problem.task);
+      });
   Device device;
   JAX_SAMPLE_TRY(query_device(kernel.function, device));
   if (launcher.only_load) return {};  // The query has loaded it.
@@ -68,6 +70,7 @@ Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
     launch.blocks_y = overrides.cluster_blocks;
   shape.cluster_blocks = launch.blocks_y;
   launch.clustered = launch.blocks_y > 1;
+  launch.early = has_edits(problem) && device.can_start_early(overrides);
   return launcher.launch(
       "launching the fused kernel", kernel.function, launch, SettingsSources::of(problem),
       ClusterLaunch{choose_read_ahead(problem, row_bytes, shape, limits), launcher.precedes_ours},

@@ -50,9 +50,11 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   const Work work = likely_work(p);
   const bool sparse = work == Work::kSparse, many_rows = rows > sms;
   const bool long_rows = row_bytes > kLongRow, lists = p.top_k || p.task != Task::kSample;
+  // Without hashing, rows cost about the same, and two large blocks for each fill the chip once.
+  const bool one_wave = p.task != Task::kSample && p.task != Task::kLogprobs && 2 * rows > sms;
   // The short list holds one token a thread, and ties can treble what it has to take.
-  const bool long_list =
-      sparse ? p.top_k || (p.top_tokens && !p.key) : work == Work::kDense && lists && many_rows;
+  const bool long_list = sparse ? p.top_k || (p.top_tokens && !p.key)
+                                : work == Work::kDense && lists && (many_rows || one_wave);
   // A longer list than that is cut by a histogram, whose bins are as many as the threads.
   LaunchShape shape = {p.top_logits ? 1024 : long_list ? 512 : 256, 1};
 
@@ -71,7 +73,8 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
            row_bytes / threads >= (sparse ? kSparseBytesPerThread : kDenseBytesPerThread);
   });
   // To even out the load:
-  if (!sparse && !many_rows) split_while([&](int n) { return n < 8 && row_bytes > kLargeRow; });
+  if (!sparse && !many_rows && !one_wave)
+    split_while([&](int n) { return n < 8 && row_bytes > kLargeRow; });
   if (work == Work::kOnePass) split_while([&](int n) { return n < 2 && row_bytes > kMediumRow; });
   // To stay in L2 between passes:
   if (work == Work::kDense) {

@@ -8,6 +8,7 @@
 #include "cuda/cluster/draw_in_window.cuh"
 #include "cuda/cluster/list_sort.cuh"
 #include "cuda/cluster/row_state.cuh"
+#include "cuda/cluster/tie_counts.cuh"
 #include "cuda/cluster/value_histogram.cuh"
 #include "cuda/cluster/weight_sums.cuh"
 #include "cuda/common/cdf.cuh"
@@ -22,15 +23,21 @@ struct StaticShared {
   uint32_t gathered;
 };
 
-template <class Source>
+JAX_SAMPLE_INLINE StaticShared& static_shared() {
+  __shared__ StaticShared shared;
+  return shared;
+}
+
+// With `kSharesColdPasses`, two passes that are seldom run but often named become functions of
+// their own. A kernel then compiles a quarter faster, and runs up to a tenth slower.
+template <class Source, bool kSharesColdPasses>
 class Passes {
  public:
   using Value = typename Source::Value;
   using SortKey = SortKeyOf<Value>;
   using StateStorage = WarpRowState<Value>;
 
-  JAX_SAMPLE_INLINE Passes(Source logits, StaticShared& shared, Block& block)
-      : reader_(logits), shared_(shared), block_(block), cluster_(block, shared.blocks) {}
+  JAX_SAMPLE_INLINE Passes(Source logits, Block& block) : reader_(logits), block_(block) {}
 
   JAX_SAMPLE_INLINE uint32_t lane() const { return reader_.lane(); }
   JAX_SAMPLE_INLINE uint32_t lanes() const { return Cluster::lanes(); }
@@ -66,7 +73,8 @@ class Passes {
   }
 
   JAX_SAMPLE_INLINE SortKey bound_for_count(Value maximum, int32_t count) {
-    return Order<Value>::at_least(bound_from_maxima(block_, cluster_, thread_max_, maximum, count));
+    return Order<Value>::at_least(
+        bound_from_maxima(block_, cluster_, reader_.for_a_pass(), thread_max_, maximum, count));
   }
 
   JAX_SAMPLE_INLINE Window<float> window_for_count(float maximum, int32_t count) {
@@ -97,14 +105,10 @@ class Passes {
 
   JAX_SAMPLE_INLINE Bracket<float> bracket(float share, const Scale<float>& scale,
                                            bool sums_wanted) {
-    if constexpr (std::is_same_v<Source, LogitSource<BFloat16>>) {
-      const auto weigh_row = [&] {
-        return cluster_.reduce<Sum>(
-            sum_whole_row(reader_.for_a_pass(), Order<float>::kNothing, scale).outer);
-      };
+    if constexpr (kCountsValues) {
       Bracket<float> exact;
-      if (sums_wanted && bracket_from_values(block_, cluster_, reader_.for_a_pass(), share, scale,
-                                             weigh_row, exact))
+      if (sums_wanted &&
+          bracket_from_values(block_, cluster_, reader_.for_a_pass(), share, scale, exact))
         return exact;
     }
     return bracket_from_counts(block_, cluster_, reader_.for_a_pass(), share, scale);
@@ -150,31 +154,16 @@ class Passes {
 
   JAX_SAMPLE_INLINE FoundBin find_bin(Window<Value> window, int shift,
                                       const Measure<Value>& measure, Weight target) {
-    Histogram<SortKey> histogram;
-    for_each_in(reader_.for_a_pass(), window, [&](Value logit, int32_t, SortKey key) {
-      const uint32_t bin = uint32_t((window.highest - key) >> shift);
-      measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
+    return cold([=](Passes& own) __attribute__((always_inline)) {
+      return own.find_bin_here(window, shift, measure, target);
     });
-    const Weight mine = histogram.template total<Weight>(cluster_);
-    const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
-    const bool passed = block_.running_sum(mine).through_mine < target && thread_number() < last;
-    return {block_.count(passed), block_.reduce<Sum>(passed ? mine : 0)};
   }
 
   JAX_SAMPLE_INLINE NestedSums nested_sums(SortKey outer, SortKey inner,
                                            const Scale<Value>& scale) {
-    NestedSums own = {};
-    if (outer == Order<Value>::at_least(Order<Value>::kLowestFinite)) {
-      own = sum_whole_row(reader_.for_a_pass(), inner, scale);
-    } else {
-      for_each_in(reader_.for_a_pass(), {outer, Order<Value>::kNothing},
-                  [&](Value logit, int32_t, SortKey key) {
-                    const Weight weight = scale.weight(logit);
-                    own.outer += weight;
-                    if (key >= inner) own.inner = own.inner + WeightAndCount{weight, 1};
-                  });
-    }
-    return cluster_.reduce<Sum>(own);
+    return cold([=](Passes& own) __attribute__((always_inline)) {
+      return own.nested_sums_here(outer, inner, scale);
+    });
   }
 
   JAX_SAMPLE_INLINE Candidate draw_in_window(const Window<float>& window, const Draw& draw,
@@ -208,9 +197,10 @@ class Passes {
     return cluster_.reduce<Sum>(own);
   }
 
-  JAX_SAMPLE_INLINE int32_t invert_cdf(const Cdf& cdf, uint64_t u) {
+  JAX_SAMPLE_INLINE int32_t invert_cdf(Cdf cdf, uint64_t u) {
     return cuda::invert_cdf(block_, reader_.source(), cdf, u, [&](const TileBins& bins) {
       Histogram<SortKey> histogram;
+      Weight tied = 0;
       const auto add_token = [&](float logit, uint32_t token) {
         const uint32_t tile = token / kTileTokens;
         if (bins.contains(tile)) histogram.add(bins.bin_of(tile), cdf.scale.weight(logit));
@@ -221,14 +211,76 @@ class Passes {
         });
         reader_.for_a_pass().for_each_edit(add_token);
       } else {
+        // The same pass counts each bin's ties, which spares the passes that would find the cut.
+        TieCounts ties(kCountsValues ? cdf.ties : 0, Order<float>::value(cdf.cut));
         for_each_in(reader_.for_a_pass(), {cdf.cut, Order<float>::kNothing},
-                    [&](float logit, uint32_t token, SortKey) { add_token(logit, token); });
+                    [&](float logit, uint32_t token, SortKey) {
+                      if (!ties.count(logit, bins.bin_of(token / kTileTokens)))
+                        add_token(logit, token);
+                    });
+        tied = ties.settle(block_, cluster_, reader_.for_a_pass().source(), bins, cdf);
       }
-      return histogram.template total<Weight>(cluster_);
+      return tied + histogram.template total<Weight>(cluster_);
     });
   }
 
  private:
+  static constexpr bool kCountsValues = std::is_same_v<Source, LogitSource<BFloat16>>;
+
+  template <class Pass>
+  JAX_SAMPLE_INLINE auto cold(Pass pass) {
+    if constexpr (kSharesColdPasses) {
+      const auto [result, turns] = run_apart(pass, reader_.source(), block_.turns());
+      // The shuffle tells the compiler that all lanes agree.
+      block_.turns() = __shfl_sync(kAllLanes, turns, 0);
+      return result;
+    } else {
+      return pass(*this);
+    }
+  }
+
+  // It takes values, since a reference to this object would move that from registers to memory.
+  template <class Pass>
+  static __device__ __noinline__ auto run_apart(Pass pass, Source logits, uint32_t turns) {
+    Block block(static_shared().warps);
+    block.turns() = turns;
+    Passes own(logits, block);
+    struct {
+      decltype(pass(own)) result;
+      uint32_t turns;
+    } ended = {pass(own), block.turns()};
+    return ended;
+  }
+
+  JAX_SAMPLE_INLINE FoundBin find_bin_here(Window<Value> window, int shift,
+                                           const Measure<Value>& measure, Weight target) {
+    Histogram<SortKey> histogram;
+    for_each_in(reader_.for_a_pass(), window, [&](Value logit, int32_t, SortKey key) {
+      const uint32_t bin = uint32_t((window.highest - key) >> shift);
+      measure.counts ? histogram.count(bin) : histogram.add(bin, measure.of(logit));
+    });
+    const Weight mine = histogram.template total<Weight>(cluster_);
+    const uint32_t last = uint32_t((window.highest - window.lowest) >> shift);
+    const bool passed = block_.running_sum(mine).through_mine < target && thread_number() < last;
+    return {block_.count(passed), block_.reduce<Sum>(passed ? mine : 0)};
+  }
+
+  JAX_SAMPLE_INLINE NestedSums nested_sums_here(SortKey outer, SortKey inner,
+                                                const Scale<Value>& scale) {
+    NestedSums own = {};
+    if (outer == Order<Value>::at_least(Order<Value>::kLowestFinite)) {
+      own = sum_whole_row(reader_.for_a_pass(), inner, scale);
+    } else {
+      for_each_in(reader_.for_a_pass(), {outer, Order<Value>::kNothing},
+                  [&](Value logit, int32_t, SortKey key) {
+                    const Weight weight = scale.weight(logit);
+                    own.outer += weight;
+                    if (key >= inner) own.inner = own.inner + WeightAndCount{weight, 1};
+                  });
+    }
+    return cluster_.reduce<Sum>(own);
+  }
+
   template <class Visit>
   JAX_SAMPLE_INLINE void for_each_tile(const Scale<float>& scale, SoftmaxExtras extras,
                                        const TileBins& tiles, Visit visit) const {
@@ -252,9 +304,9 @@ class Passes {
   }
 
   Reader<Source> reader_;
-  StaticShared& shared_;
+  StaticShared& shared_ = static_shared();
   Block& block_;
-  Cluster cluster_;
+  Cluster cluster_{block_, shared_.blocks};
   Value thread_max_;
 };
 

@@ -5,10 +5,10 @@
 // tokens are left out of both, and are dealt to the threads singly from their list.
 #pragma once
 
-#include "core/edits.h"
 #include "core/order.h"
 #include "cuda/cluster/cluster.cuh"
 #include "cuda/cluster/shared_memory.h"
+#include "cuda/common/either_half.h"
 #include "cuda/common/packet.cuh"
 
 namespace jax_sample::cuda {
@@ -31,6 +31,13 @@ class Reader {
     uint32_t gap;
 
     JAX_SAMPLE_INLINE bool has(int at) const { return int32_t(at * gap) < to_end; }
+
+    // Returns the first packet, and moves the others up, because a loop cannot index registers.
+    JAX_SAMPLE_INLINE Packet<Logit> take() {
+      const Packet<Logit> first = packets[0];
+      packets[0] = packets[1], packets[1] = packets[2], packets[2] = packets[3];
+      return first;
+    }
 
     // The stored maximum of the packets from number `kFirst` on, or NaN.
     template <int kFirst = 0>
@@ -136,7 +143,14 @@ class Reader {
   // Raises a maximum to this thread's tokens that are not in its packets.
   JAX_SAMPLE_INLINE Value with_single_tokens(Value maximum) const {
     for_each_edit([&](Value logit, uint32_t) { maximum = max_or_nan(maximum, logit); });
-    return edge().bits ? max_or_nan(maximum, at(edge().first_token)) : maximum;
+    if (!edge().bits) return maximum;
+    const uint32_t token = edge().first_token;
+    if constexpr (kMayBeFloat16<Source>) {
+      if (logits_.transform.is_float16 && logits_.data[token].bits == EitherHalf::kForbidden &&
+          logits_.mask.allows(token))
+        return __int_as_float(INT32_MAX);
+    }
+    return max_or_nan(maximum, at(token));
   }
 
   // The marks of a load's tokens that lie in the row.
@@ -175,6 +189,12 @@ class Reader {
 
   JAX_SAMPLE_INLINE Load fetch(uint32_t first) const {
     Load loaded = fetch_unmasked(first);
+    if constexpr (kMayBeFloat16<Source>) {
+      if (logits_.transform.is_float16) {
+#pragma unroll
+        for (Packet<Logit>& packet : loaded.packets) packet.unify_float16_nans();
+      }
+    }
     if (logits_.mask.present()) {
       for_each_mask(logits_.mask, first,
                     [&](int at, uint32_t bits) { loaded.packets[at].keep(bits); });
@@ -218,9 +238,20 @@ class Reader {
     section_max(section) = coarse_bits(maximum);
   }
 
-  // A bit for each of this thread's sections that may hold `least` or more.
+  // Calls visit(value) for each of this thread's sections, with a value that it is sure to reach.
+  // That does not hold for float64, which may have been rounded up.
+  template <class Visit>
+  JAX_SAMPLE_INLINE void for_each_section(Visit visit) const {
+#pragma unroll 1
+    for (uint32_t section = 0; section * section_loads_ < loads_; ++section) {
+      // Rounding down has turned -inf into a NaN.
+      visit(transform(fmaxf(Order<float>::value_of_bits(section_max(section) << 16), -kInfinity)));
+    }
+  }
+
+  // A bit for each of this thread's sections that may hold a stored `least` or more.
   JAX_SAMPLE_INLINE uint32_t sections_reaching(Value least) const {
-    const uint16_t threshold = coarse_bits(logits_.transform.stored_threshold(least));
+    const uint16_t threshold = coarse_bits(least);
     uint32_t sections = 0;
 #pragma unroll 1
     for (uint32_t section = 0; section * section_loads_ < loads_; ++section) {
@@ -231,7 +262,8 @@ class Reader {
 
   // Calls visit(logits, first token) on all of the row, with an array of a few tokens at a time. It
   // goes backwards, because what the first pass read last is the likeliest to be cached still.
-  template <class Visit>
+  // `kUnrolled` saves a few instructions a token, and makes four times the code.
+  template <bool kUnrolled = false, class Visit>
   JAX_SAMPLE_INLINE void for_each_packet(Visit visit) const {
     constexpr int kRun = kTokens < 4 ? kTokens : 4;
     const auto visit_one = [&](Value logit, uint32_t token) {
@@ -242,20 +274,16 @@ class Reader {
     for_each_edit(visit_one);
 #pragma unroll 1
     for (uint32_t load = loads_; load--;) {
-      const Load loaded = fetch(first_packet(load));
-#pragma unroll
-      for (int at = 0; at < kPacketsPerLoad; ++at) {
-        if (!loaded.has(at)) break;
+      Load loaded = fetch(first_packet(load));
+#pragma unroll(kUnrolled ? kPacketsPerLoad : 1)
+      for (int at = 0; at < kPacketsPerLoad && loaded.has(at); ++at) {
+        const Packet<Logit> packet = loaded.take();
 #pragma unroll
         for (int first = 0; first < kTokens; first += kRun) {
           Value logits[kRun];
 #pragma unroll
-          for (int token = 0; token < kRun; ++token)
-            logits[token] = loaded.packets[at].value(first + token);
-          if (!logits_.transform.is_identity()) {
-#pragma unroll
-            for (Value& logit : logits) logit = transform(logit);
-          }
+          for (int token = 0; token < kRun; ++token) logits[token] = packet.value(first + token);
+          transform_run(logits);
           visit(logits, first_token(first_packet(load) + at * lanes_) + first);
         }
       }
@@ -264,6 +292,22 @@ class Reader {
 
  private:
   static constexpr uint32_t kPacketMarks = (1u << kTokens) - 1;
+
+  // This asks once for the whole run which steps it needs.
+  template <int kRun>
+  JAX_SAMPLE_INLINE void transform_run(Value (&logits)[kRun]) const {
+    if constexpr (kMayBeFloat16<Source>) {
+      if (logits_.transform.is_float16) {
+#pragma unroll
+        for (Value& logit : logits) logit = logits_.transform.decoded(logit);
+      }
+    }
+    if constexpr (!Source::kPlain) {
+      if (!logits_.transform.soft_cap.cap) return;
+#pragma unroll
+      for (Value& logit : logits) logit = logits_.transform.soft_cap(logit);
+    }
+  }
 
   JAX_SAMPLE_INLINE uint32_t stride() const { return kPacketsPerLoad * lanes_; }
 

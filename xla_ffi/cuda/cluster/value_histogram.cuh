@@ -8,17 +8,15 @@
 
 #include "core/streamed_row.h"
 #include "cuda/cluster/histogram.cuh"
-#include "cuda/cluster/reader.cuh"
+#include "cuda/cluster/weight_sums.cuh"
 
 namespace jax_sample::cuda {
 
 // Returns whether the cut is within the histogram, and if so sets `bracket`, with its sums.
-// weigh_row() gives the weight of the whole row.
-template <class Source, class WeighRow>
+template <class Source>
 JAX_SAMPLE_INLINE bool bracket_from_values(Block& block, Cluster& cluster,
                                            const Reader<Source>& reader, float share,
-                                           const Scale<float>& scale, WeighRow weigh_row,
-                                           Bracket<float>& bracket) {
+                                           const Scale<float>& scale, Bracket<float>& bracket) {
   using Bins = Histogram<SortKeyOf<float>>;
   // Going down from a positive maximum lowers a float's bits, and from a negative one raises them.
   // Either way, a token of the other sign is further off than any bin.
@@ -33,7 +31,7 @@ JAX_SAMPLE_INLINE bool bracket_from_values(Block& block, Cluster& cluster,
     return false;
 
   Bins histogram;
-  reader.for_each_packet([&](const auto& logits, uint32_t) {
+  reader.template for_each_packet<true>([&](const auto& logits, uint32_t) {
 #pragma unroll
     for (const float logit : logits) {
       histogram.count(min((__float_as_uint(logit) - top) * direction >> 16, Bins::bins()));
@@ -41,20 +39,29 @@ JAX_SAMPLE_INLINE bool bracket_from_values(Block& block, Cluster& cluster,
   });
   const uint32_t count = histogram.template total<uint32_t>(cluster);
 
-  const Weight whole_row = scale.weight(beyond) ? weigh_row() : 0;
   const Weight each = scale.weight(value_of(thread_number()));
   const RunningSum<Weight> weight = block.running_sum(count * each);
-  const Weight threshold = share_of(share, max(whole_row, weight.total));
-  if (weight.total < threshold) return false;
+  const Weight before = weight.through_mine - count * each;
+  // How many of this bin's tokens are kept in a row of this weight, or 0 if the cut is elsewhere.
+  const auto ties_kept = [&](Weight whole_row) -> uint32_t {
+    const Weight threshold = share_of(share, whole_row);
+    const bool holds_cut = before < threshold && threshold <= weight.through_mine;
+    return holds_cut ? (threshold - before - 1) / each + 1 : 0;
+  };
+  // The tokens beyond the bins are usually too light to move the cut, and then go unweighed.
+  uint32_t ties = ties_kept(weight.total);
+  const Weight heaviest = scale.weight(beyond);  // The margin below covers the exponential's error.
+  const Weight most = weight.total + reader.size() * (heaviest + heaviest / 1024 + 1);
+  if (!block.count(ties && before + ties * each >= share_of(share, most))) {
+    ties = ties_kept(cluster.reduce<Sum>(weigh_whole_row(reader.for_a_pass(), scale)));
+    if (!block.count(ties)) return false;
+  }
 
   struct Found {
     Weight weight_before;
     uint32_t count_before, ties_kept, bin;
-  } found = {weight.through_mine - count * each, block.running_sum(count).through_mine - count, 0,
-             thread_number()};
-  const bool holds_cut = found.weight_before < threshold && threshold <= weight.through_mine;
-  if (holds_cut) found.ties_kept = (threshold - found.weight_before - 1) / each + 1;
-  found = block.broadcast(holds_cut, found);
+  } found = {before, block.running_sum(count).through_mine - count, ties, thread_number()};
+  found = block.broadcast(ties, found);
 
   const float tied = value_of(found.bin);
   bracket = {{Order<float>::at_least(tied), Order<float>::at_most(tied)},

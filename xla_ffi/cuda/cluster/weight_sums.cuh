@@ -30,6 +30,18 @@ struct SplitWeight {
 };
 
 template <class Source>
+JAX_SAMPLE_INLINE Weight weigh_whole_row(const Reader<Source>& reader, const Scale<float>& scale) {
+  Weight all = 0;
+  reader.template for_each_packet<true>([&](const auto& logits, uint32_t) {
+    SplitWeight sum = {};
+#pragma unroll
+    for (const float logit : logits) sum += SplitWeight::of(scale.exp_z(logit), scale.unit);
+    all += sum.whole(sizeof(logits) / sizeof(float));
+  });
+  return all;
+}
+
+template <class Source>
 JAX_SAMPLE_INLINE NestedSums sum_whole_row(const Reader<Source>& reader,
                                            SortKeyOf<typename Source::Value> cut,
                                            const Scale<typename Source::Value>& scale) {

@@ -40,6 +40,12 @@ JAX_SAMPLE_INLINE Weight target_at(double share, Weight total) {
   return min(Weight(share * double(total)), total - 1);
 }
 
+// A bit for each of `count` tokens from `first` on that lies in the row.
+template <class Source>
+JAX_SAMPLE_INLINE uint32_t marks_within(const Source& row, uint32_t first, uint32_t count) {
+  return (1u << min(count, max<uint32_t>(row.size, first) - first)) - 1;
+}
+
 template <class Source, class Weights>
 JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, const Weights& cdf,
                                              uint32_t tile, const CdfBin& bin) {
@@ -48,7 +54,7 @@ JAX_SAMPLE_INLINE int32_t invert_cdf_in_tile(Block& block, const Source& row, co
   const uint32_t count = kTileTokens >> (31 - __clz(block.lanes()));
   const uint32_t first = tile * kTileTokens + block.lane() * count;
   float logits[kMostTokens];
-  row.read(first, (1u << min(count, max<uint32_t>(row.size, first) - first)) - 1, logits);
+  row.read(first, marks_within(row, first, count), logits);
   const double share = bin.share();
   Weight weights[kMostTokens], mine = 0;
 #pragma unroll

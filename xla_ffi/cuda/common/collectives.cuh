@@ -150,6 +150,8 @@ class Block {
   JAX_SAMPLE_INLINE uint32_t lanes() const { return threads_; }
   JAX_SAMPLE_INLINE uint32_t count(bool flag) const { return __syncthreads_count(flag); }
 
+  // This lets a block start afresh, or go on in another function.
+  JAX_SAMPLE_INLINE uint32_t& turns() { return turns_; }
   JAX_SAMPLE_INLINE uint32_t cluster_turn() const { return turns_ >> 1; }
   JAX_SAMPLE_INLINE void end_cluster_turn() { turns_ += 2; }
 

@@ -110,6 +110,12 @@ struct alignas(16) Packet<Logit, true> {
     }
   }
 
+  // Turns each float16 NaN into the one that is a NaN in bfloat16 too.
+  JAX_SAMPLE_INLINE void unify_float16_nans() {
+#pragma unroll
+    for (uint32_t& pair : pairs) pair = Packet<Float16>::max_of(pair, 0xfc00fc00);
+  }
+
   JAX_SAMPLE_INLINE void max_with(const Packet& other) {
 #pragma unroll
     for (int at = 0; at < kPairs; ++at) pairs[at] = max_of(pairs[at], other.pairs[at]);

@@ -6,6 +6,7 @@
 #include "core/logit_source.h"
 #include "core/tile_workspace.h"
 #include "cuda/common/collectives.cuh"
+#include "cuda/common/either_half.h"
 #include "cuda/common/packet.cuh"
 
 namespace jax_sample::cuda {
@@ -83,6 +84,7 @@ class WarpTile {
 
   // A bit for each of the lane's tokens whose stored logit is `least` or more.
   JAX_SAMPLE_INLINE uint32_t marks(float least) const {
+    if constexpr (kMayBeFloat16<Source>) least = transform_.encoded(least);
     const auto threshold = Packet<Logit>::threshold_of(least);
     uint32_t marks = 0;
 #pragma unroll

@@ -43,8 +43,7 @@ class Pipeline {
       return cub::DeviceScan::InclusiveSum(temporary, bytes, weights, weights, chunk_.tokens,
                                            launcher_.stream);
     }));
-    const auto kernel = with_task<LogitSource<Value>>(
-        problem_.task, [](auto task) { return &pick<Value, decltype(task)::value>; });
+    const auto kernel = pick<Value, kTaskForAll<Value>>;
     return launch("picking", kernel, chunk_.rows, kMaxBlockThreads, indices_.Current(), weights);
   }
 
