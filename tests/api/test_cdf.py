@@ -32,6 +32,24 @@ def test_hard_rows_with_their_own_keys(route, filters):
         support.check_cdf_tokens(got, rows, counts, support.cdf_uniform(words, (60,)))
 
 
+@pytest.mark.parametrize("mode", ["cdf", "low"])
+def test_of_thousands_that_tie_at_the_cut_only_the_first_are_drawn(route, mode):
+    """The ties hold most of the weight, and top-p keeps about half of them."""
+    rng, draws = np.random.default_rng(0), 39
+    row = rng.choice(np.array([-100, -104, -130], jnp.bfloat16), 140_001, p=[1e-4, 0.05, 0.9499])
+    logits, words = np.broadcast_to(row, (draws, len(row))), keys(0, draws)
+    result = sample_with_logprobs(
+        words, logits, top_p=0.55, kind="filtered", mode=mode, implementation=route
+    )
+    rows = oracle.rows(row[None], top_p=0.55) * draws
+    counts = [rows[0].num_kept()] * draws
+    support.check_logprobs(result, rows, counts, "filtered")
+    if mode == "cdf":
+        support.check_cdf_tokens(result.token, rows, counts, support.cdf_uniform(words, (draws,)))
+    else:
+        support.check_tokens(result.token, rows, counts, support.gumbel(words, logits.shape))
+
+
 @pytest.mark.parametrize("own_keys", [False, True])
 @pytest.mark.parametrize("draws", [5, 200])
 def test_few_and_many_draws_from_each_row(implementation, draws, own_keys):

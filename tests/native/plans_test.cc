@@ -98,6 +98,7 @@ void test_without_exact_cut(Checks& checks, Job& job,
                             const std::vector<cuda::LaunchOverrides>& shapes) {
   const Problem whole = job.problem;
   job.problem.top_tokens = {}, job.problem.top_logprobs = {}, job.problem.top_k = {};
+  job.problem.scored_logprobs = {}, job.problem.entropy = {};
   job.problem.kind = LogprobKind::kFiltered;
   test_agreement(checks, job, shapes);
   job.problem = whole;
@@ -282,7 +283,7 @@ int main(int argc, char** argv) {
       fprintf(stderr, ".");
       Job job(type, task, small ? kStyles : vocab > 10000 ? 60 : 400, vocab, ++seed, model);
       test_agreement(checks, job, shapes);
-      if (task == Task::kLogprobs && vocab > 100) test_without_exact_cut(checks, job, shapes);
+      if (job.problem.logprob.data && vocab > 100) test_without_exact_cut(checks, job, shapes);
       if (task != Task::kRandomSample && vocab > 100) test_no_filter(checks, job, shapes);
       if (vocab < 100 || !small) test_greedy_path(checks, job);
       if (task == Task::kRandomSample) continue;

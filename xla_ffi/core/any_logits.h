@@ -17,13 +17,9 @@ struct AnyLogits {
 
   JAX_SAMPLE_INLINE AnyLogits(const Problem& p, uint32_t row)
       : mask(p.bitmask_of(row)), size(p.vocab.size), type(p.type), soft_cap{p.soft_cap} {
-    data = p.logits.data;
-    data = address(p.batch.place(row, p.logits.axes) * p.vocab.row_stride);
-  }
-
-  JAX_SAMPLE_INLINE const void* address(uint64_t token) const {
     const uint32_t bytes = Order<Value>::kWide ? 8 : type == LogitType::kFloat32 ? 4 : 2;
-    return static_cast<const char*>(data) + token * bytes;
+    data = static_cast<const char*>(p.logits.data) +
+           p.batch.place(row, p.logits.axes) * p.vocab.row_stride * bytes;
   }
 
   JAX_SAMPLE_INLINE bool has(int32_t token) const { return uint32_t(token) < uint32_t(size); }

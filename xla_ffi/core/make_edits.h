@@ -1,8 +1,8 @@
 // From a row's bias and history to its record of edits; see core/edits.h.
 //
 // `Group` is the threads that share the row. It has lane(), lanes(), sync(), count(flag),
-// running_sum(value), prefetch(address), and the atomic add, or_with and max_with. Only integers
-// are added up, so the record is the same in whatever order the threads run.
+// running_sum(value), and the atomic add, or_with and max_with. Only integers are added up, so the
+// record is the same in whatever order the threads run.
 #pragma once
 
 #include "core/any_logits.h"
@@ -74,14 +74,6 @@ class EditMaker {
   }
 
   JAX_SAMPLE_INLINE void make() {
-    // The loops below take one entry at a time, and would wait for the memory at each.
-    const auto prefetch = [&](Tokens list) {
-      constexpr uint32_t kLine = 32;
-      JAX_SAMPLE_NO_UNROLL
-      for (uint32_t at = kLine * group_.lane(); at < list.count; at += kLine * group_.lanes())
-        group_.prefetch(list.data + at);
-    };
-    prefetch(output_), prefetch(prompt_);
     bool invalid = !are_valid(penalties_), any = false;
     for_each_entry(p_.vocab.row_stride, [&](List source, int32_t, uint32_t at) {
       any = true, invalid |= source == List::kBias && biases_[at] != biases_[at];
@@ -113,7 +105,6 @@ class EditMaker {
 
   JAX_SAMPLE_INLINE void make_list() {
     for_each_entry(p_.vocab.size, [&](List, int32_t token, uint32_t) {
-      group_.prefetch(unedited_.address(token));
       if (unedited_.mask.allows(token)) group_.or_with(bits() + token / 32, 1u << token % 32);
     });
     group_.sync();

@@ -21,6 +21,10 @@ enum class Task {
 template <Task kTask, Task... kTasks>
 constexpr bool kServes = kTask == Task::kAny || ((kTask == kTasks) || ...);
 
+JAX_SAMPLE_INLINE bool gives_only_token(Task task) {
+  return task == Task::kSample || task == Task::kRandomSample;
+}
+
 // What to compile for, to serve every call with logits of this type.
 template <class Value>
 constexpr Task kTaskForAll = Order<Value>::kWide ? Task::kRandomSample : Task::kAny;

@@ -31,6 +31,7 @@ class Rule {
     const int32_t token = valid ? Rule(problem, number, row, settings, maximum).solve() : -1;
     if (row.lane() == 0) problem.token.set(number, token);
     if constexpr (kManyResults && !kTokenOnly) {
+      if (kTask == Task::kAny && gives_only_token(problem.task)) return token;
       ResultWriter<kTask, Row> writer(problem, number, row);
       valid ? writer.write(settings, token) : writer.write_invalid();
     }

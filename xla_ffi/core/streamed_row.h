@@ -18,7 +18,8 @@
 //                           Calls emit(position, key) for the window's tokens, in any order, with
 //                           positions from the given one on. Returns their number.
 //   bracket(share, scale, sums_wanted)
-//                           A Bracket of top-p's cut over the whole row.
+//                           A Bracket of top-p's cut over the whole row. If that has sums,
+//                           invert_cdf must take a Cdf with `ties`.
 //   gather(window)          Copies the window's tokens to the list, as far as they fit.
 //   sort(count, scale, last_use)
 //                           Sorts the list, and makes its running weights.

@@ -13,7 +13,6 @@ struct OneThread {
 
   uint32_t lane() const { return 0; }
   uint32_t lanes() const { return 1; }
-  void prefetch(const void*) const {}
   void sync() const {}
   uint32_t count(bool flag) const { return flag; }
   RunningSum running_sum(uint32_t value) const { return {value, value}; }

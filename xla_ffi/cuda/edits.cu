@@ -1,6 +1,5 @@
 #include "core/make_edits.h"
 #include "cuda/common/collectives.cuh"
-#include "cuda/common/early_launch.cuh"
 #include "cuda/device.h"
 #include "cuda/edits.h"
 
@@ -12,9 +11,6 @@ struct AtomicBlock : Block {
   using Block::Block;
 
   JAX_SAMPLE_INLINE void sync() const { __syncthreads(); }
-  JAX_SAMPLE_INLINE void prefetch(const void* address) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-  }
   JAX_SAMPLE_INLINE void or_with(uint32_t* word, uint32_t bits) const { atomicOr(word, bits); }
   JAX_SAMPLE_INLINE void max_with(uint32_t* word, uint32_t value) const { atomicMax(word, value); }
   JAX_SAMPLE_INLINE void add(uint32_t* sum, uint32_t term) const { atomicAdd(sum, term); }
@@ -28,7 +24,6 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   extern __shared__ uint4 shared[];
   __shared__ ReduceStorage storage;
   AtomicBlock block(storage);
-  let_next_kernel_start();
   EditMaker<AtomicBlock>::run(problem, blockIdx.x, block,
                               {reinterpret_cast<uint32_t*>(shared), shared_words});
 }

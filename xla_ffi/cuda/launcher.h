@@ -15,14 +15,17 @@ struct Launch {
   bool clustered = false;  // whether the blocks along y make one cluster
   bool early = false;      // whether the kernel may start before the last one has ended
 
-  // The result points to `attributes`.
-  cudaLaunchConfig_t config(cudaStream_t stream, cudaLaunchAttribute (&attributes)[2]) const {
-    attributes[0] = {cudaLaunchAttributeClusterDimension};
-    attributes[0].val.clusterDim = {1, blocks_y, 1};
-    attributes[1] = {cudaLaunchAttributeProgrammaticStreamSerialization};
-    attributes[1].val.programmaticStreamSerializationAllowed = 1;
-    return {dim3(blocks_x, blocks_y), dim3(block_threads),        shared_bytes, stream,
-            attributes + !clustered,  uint32_t(clustered + early)};
+  // The result points to `attribute`.
+  cudaLaunchConfig_t config(cudaStream_t stream, cudaLaunchAttribute& attribute) const {
+    if (clustered) {
+      attribute = {cudaLaunchAttributeClusterDimension};
+      attribute.val.clusterDim = {1, blocks_y, 1};
+    } else {
+      attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+      attribute.val.programmaticStreamSerializationAllowed = 1;
+    }
+    return {dim3(blocks_x, blocks_y), dim3(block_threads), shared_bytes, stream, &attribute,
+            clustered || early};
   }
 };
 
@@ -43,8 +46,8 @@ struct Launcher {
       cudaFuncAttributes unused;
       return check(cudaFuncGetAttributes(&unused, kernel), "loading a kernel");
     }
-    cudaLaunchAttribute attributes[2];
-    const cudaLaunchConfig_t config = launch.config(stream, attributes);
+    cudaLaunchAttribute attribute;
+    const cudaLaunchConfig_t config = launch.config(stream, attribute);
     void* addresses[] = {const_cast<Arguments*>(&arguments)...};
     return check(cudaLaunchKernelExC(&config, kernel, addresses), action);
   }

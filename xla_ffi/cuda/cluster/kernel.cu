@@ -42,12 +42,11 @@ JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaun
   const Settings& settings = fetched.settings;
   sources.fetch(problem.batch, number, fetched.words);
   Cluster::start(static_shared().blocks);
-  if (Source::kEdited) wait_for_last_kernel();  // which makes the edits
   Source logits = problem.logits_of<Source>(number);
   if constexpr (kMayBeFloat16<Source>)
     logits.transform.is_float16 = problem.type == LogitType::kFloat16;
-  Passes<Source, /*kSharesColdPasses=*/Source::kEdited && kTask == Task::kAny> passes(logits,
-                                                                                      block);
+  constexpr bool kSharesColdPasses = Source::kEdited && kTask == Task::kAny;
+  Passes<Source, kSharesColdPasses> passes(logits, block);
   passes.prefetch();
   __pipeline_wait_prior(0);
   __syncthreads();

@@ -32,7 +32,7 @@ Status lift_limits(const ClusterKernel& kernel, const Device& device, DeviceLimi
 // and on whether the card is split by MIG, whose slices allow fewer than the usual 8 blocks.
 Status fit_cluster(const void* kernel, Launch& launch) {
   if (launch.blocks_y == 1) return {};
-  cudaLaunchAttribute unused[2];
+  cudaLaunchAttribute unused;
   const cudaLaunchConfig_t config = launch.config(nullptr, unused);
   int most;
   JAX_SAMPLE_TRY(check(cudaOccupancyMaxPotentialClusterSize(&most, kernel, &config),
@@ -70,7 +70,6 @@ Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
     launch.blocks_y = overrides.cluster_blocks;
   shape.cluster_blocks = launch.blocks_y;
   launch.clustered = launch.blocks_y > 1;
-  launch.early = has_edits(problem) && device.can_start_early(overrides);
   return launcher.launch(
       "launching the fused kernel", kernel.function, launch, SettingsSources::of(problem),
       ClusterLaunch{choose_read_ahead(problem, row_bytes, shape, limits), launcher.precedes_ours},
