@@ -14,7 +14,7 @@ from .._spec.request import Request, Shape
 from .._spec.table import HEAD, PENALTIES
 from .arguments import checks
 from .arguments.call import Call
-from .arguments.convert import to_operands
+from .arguments.convert import sending_settings_of, to_operands
 from .arguments.fields import Penalties
 from .logits import Logits
 
@@ -105,7 +105,8 @@ def _logits_parts(name: str, given: Any, batch: Shape) -> _Parts:
             penalties=Penalties(**history) if history else None,
         )
 
-    return to_operands(call.inputs, len(batch)), call.request, rebuild
+    with sending_settings_of(call):
+        return to_operands(call.inputs, len(batch)), call.request, rebuild
 
 
 def _leaves(name: str, given: Any, batch: Shape) -> _Parts:

@@ -237,3 +237,12 @@ def test_a_bad_option_or_head_is_named(options, fields, message):
     logits = Logits(normal(6, FEATURES), **{"embedding": TABLE} | fields)
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         sum_loss(cross_entropy, logits, np.arange(6), **options)
+
+
+def test_penalties_in_python_numbers_pass_a_transfer_guard():
+    logits, tokens = jax.device_put((normal(6, 50), np.arange(6, dtype=np.int32)))
+    given = Logits(logits, penalties=Penalties(output_tokens=tokens[:, None], presence=0.5))
+    log_prob = functools.partial(jax_sample.log_prob, kind="tempered")
+    with jax.transfer_guard("disallow"):
+        total = sum_loss(log_prob, given, tokens)
+    assert_close(total, log_prob(given, tokens).sum())

@@ -33,7 +33,7 @@ def compiled(body: Callable[..., Result]) -> Callable[..., Result]:
     jitted = jax.jit(convert_and_run, static_argnums=range(1, body.__code__.co_argcount))
 
     def run(call: Call, *static: Any) -> Result:
-        with sending_settings(x for name, x in call.inputs.items() if INPUTS[name].default is None):
+        with sending_settings_of(call):
             return jitted(call.inputs, call.request, *static)
 
     return run
@@ -47,6 +47,10 @@ def sending_settings(others: Iterable[Any]) -> contextlib.AbstractContextManager
     if any(isinstance(other, np.ndarray) for other in others):
         return contextlib.nullcontext()
     return jax.transfer_guard_host_to_device("allow")
+
+
+def sending_settings_of(call: Call) -> contextlib.AbstractContextManager[Any]:
+    return sending_settings(x for name, x in call.inputs.items() if INPUTS[name].default is None)
 
 
 def to_operands(inputs: dict[str, Any], batch_rank: int) -> Arrays:
