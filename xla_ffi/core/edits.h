@@ -74,16 +74,15 @@ struct Edits {
 struct OptionalSoftCap {
   SoftCap soft_cap;
 
-  JAX_SAMPLE_INLINE bool is_identity() const { return !soft_cap.cap; }
-  JAX_SAMPLE_INLINE bool has_exact_threshold() const { return !soft_cap.cap; }
+  JAX_SAMPLE_INLINE bool is_uncapped() const { return !soft_cap.cap; }
 
   JAX_SAMPLE_INLINE float operator()(float stored) const {
-    return is_identity() ? stored : soft_cap(stored);
+    return is_uncapped() ? stored : soft_cap(stored);
   }
 
 #ifdef __CUDACC__
   JAX_SAMPLE_INLINE float stored_threshold(float value) const {
-    return is_identity() ? value : soft_cap.stored_threshold(value);
+    return is_uncapped() ? value : soft_cap.stored_threshold(value);
   }
 #endif
 };

@@ -27,9 +27,8 @@ struct Bitmask {
 //
 // This is the transform of plain logits.
 struct Identity {
-  static JAX_SAMPLE_INLINE bool is_identity() { return true; }
-  // Whether nothing that reaches a stored_threshold falls short of its value.
-  static JAX_SAMPLE_INLINE bool has_exact_threshold() { return true; }
+  // Without a cap, nothing that reaches a stored_threshold falls short of its value.
+  static JAX_SAMPLE_INLINE bool is_uncapped() { return true; }
 
   template <class Value>
   JAX_SAMPLE_INLINE Value operator()(Value stored) const {

@@ -21,6 +21,10 @@ enum class Task {
 template <Task kTask, Task... kTasks>
 constexpr bool kServes = kTask == Task::kAny || ((kTask == kTasks) || ...);
 
+JAX_SAMPLE_ANYWHERE bool draws_by_gumbel(Task task) {
+  return task == Task::kSample || task == Task::kLogprobs;
+}
+
 JAX_SAMPLE_INLINE bool gives_only_token(Task task) {
   return task == Task::kSample || task == Task::kRandomSample;
 }

@@ -60,7 +60,7 @@ class Distribution {
 
   // Whether each token's logit is just the one that is stored at its index.
   JAX_SAMPLE_INLINE bool is_as_stored() const {
-    return !columns_ && !edits_.count && !logits_.mask.present() && logits_.soft_cap.is_identity();
+    return !columns_ && !edits_.count && !logits_.mask.present() && logits_.soft_cap.is_uncapped();
   }
 
  private:

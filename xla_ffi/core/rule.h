@@ -50,11 +50,9 @@ class Rule {
     state_.write([&](auto& state) { state.filter = filter; });
   }
 
-  JAX_SAMPLE_INLINE bool is(Task task) const {
-    return task == (kTask == Task::kAny ? problem_.task : kTask);
-  }
-
-  JAX_SAMPLE_INLINE bool is_gumbel() const { return is(Task::kSample) || is(Task::kLogprobs); }
+  JAX_SAMPLE_INLINE Task task() const { return kTask == Task::kAny ? problem_.task : kTask; }
+  JAX_SAMPLE_INLINE bool is(Task other) const { return task() == other; }
+  JAX_SAMPLE_INLINE bool is_gumbel() const { return draws_by_gumbel(task()); }
 
   // The scale on which top-p and min-p weigh.
   JAX_SAMPLE_INLINE const Scale<Value>& filter() const { return state_->filter; }

@@ -25,7 +25,7 @@ void forbid(const Logit* tile, int32_t size, const uint32_t* words, Logit* out) 
 
 template <class Logit>
 void transform(const Logit* tile, int32_t size, OptionalSoftCap cap, float least, float* out) {
-  if (cap.is_identity()) {
+  if (cap.is_uncapped()) {
     for (int32_t at = 0; at < size; at += kLanes) store(out + at, load_floats(tile + at));
     return;
   }

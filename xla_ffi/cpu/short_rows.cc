@@ -9,7 +9,7 @@ namespace {
 
 template <Task kTask, class Row, bool kTokenOnly = false>
 [[gnu::flatten]] void solve_group(const Problem& p, GroupRows rows, const Loops& loops) {
-  constexpr bool kGumbel = kTask == Task::kSample || kTask == Task::kLogprobs;
+  constexpr bool kGumbel = kServes<kTask, Task::kSample, Task::kLogprobs>;
   const bool sums = kTask != Task::kSample && (wants_softmax(p) || p.num_kept);
   RowGroup group;
   rows.load_logits(p, group);
@@ -67,9 +67,9 @@ auto group_solver(const Problem& p) {
 }  // namespace
 
 bool short_rows_accept(const Problem& p) {
-  const bool is_gumbel = p.task == Task::kSample || p.task == Task::kLogprobs;
   return p.vocab.size <= RowGroup::kMostVocab && GroupRows::are_enough(p) &&
-         p.type != LogitType::kFloat64 && (!is_gumbel || p.noise.mode == NoiseMode::kLow) &&
+         p.type != LogitType::kFloat64 &&
+         (!draws_by_gumbel(p.task) || p.noise.mode == NoiseMode::kLow) &&
          has_only(p, p.logits, p.bitmask, p.key, p.noise_place, p.temperature, p.top_k, p.top_p,
                   p.min_p, p.random_val, p.given_token, p.scored_tokens, p.token, p.logprob,
                   p.num_kept, p.row_max, p.cut_logit, p.cut_index, p.stored_cut, p.log_total,

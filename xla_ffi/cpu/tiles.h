@@ -113,7 +113,7 @@ class Tiles {
   };
 
   // Finding a threshold's stored logit takes about as long as capping half a tile.
-  bool spares_cap() const { return !logits_.transform.is_identity() && logits_.size > kTile; }
+  bool spares_cap() const { return !logits_.transform.is_uncapped() && logits_.size > kTile; }
 
   // An edit's value has been capped already, and cannot be compared with stored logits.
   bool maxima_are_stored() const {

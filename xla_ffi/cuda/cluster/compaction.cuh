@@ -85,8 +85,7 @@ JAX_SAMPLE_INLINE void for_each_near(const Reader<Source>& reader,
     if (least == -kInfinity) {
       marks = reader.present(first);  // even a NaN, which counts as -inf if it is forbidden
     } else if (__popc(marks) >= kManyMarks) {
-      if (reader.source().transform.has_exact_threshold() &&
-          window.highest != Order<Value>::kNothing) {
+      if (reader.source().transform.is_uncapped() && window.highest != Order<Value>::kNothing) {
         const auto ceiling = reader.threshold(Order<Value>::value_above(window.highest));
         marks &= ~Packet<Logit>::marks(loaded.packets, ceiling);
       }

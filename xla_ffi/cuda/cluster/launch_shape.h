@@ -51,7 +51,7 @@ inline LaunchShape choose_launch_shape(const Problem& p, int64_t row_bytes,
   const bool sparse = work == Work::kSparse, many_rows = rows > sms;
   const bool long_rows = row_bytes > kLongRow, lists = p.top_k || p.task != Task::kSample;
   // Without hashing, rows cost about the same, and two large blocks for each fill the chip once.
-  const bool one_wave = p.task != Task::kSample && p.task != Task::kLogprobs && 2 * rows > sms;
+  const bool one_wave = !draws_by_gumbel(p.task) && 2 * rows > sms;
   // The short list holds one token a thread, and ties can treble what it has to take.
   const bool long_list = sparse ? p.top_k || (p.top_tokens && !p.key)
                                 : work == Work::kDense && lists && (many_rows || one_wave);

@@ -16,10 +16,6 @@ struct EitherHalf : OptionalSoftCap {
   bool is_float16;
 
 #ifdef __CUDACC__
-  JAX_SAMPLE_INLINE bool is_identity() const {
-    return !is_float16 && OptionalSoftCap::is_identity();
-  }
-
   JAX_SAMPLE_INLINE float decoded(float stored) const {
     const bool decodes = is_float16 && stored != -kInfinity;
     return decodes ? widen(Float16{uint16_t(__float_as_uint(stored) >> 16)}) : stored;

@@ -45,7 +45,7 @@ JAX_SAMPLE_INLINE void add_ranks(const Problem& problem, uint32_t number, const 
     for (uint32_t left = __ballot_sync(kAllLanes, own_logit <= maximum); left; left &= left - 1) {
       const int lane = __ffs(left) - 1;
       const uint32_t count = warp_reduce<Sum>(count_through(
-          tile, row.transform.is_identity(), start, __shfl_sync(kAllLanes, own_logit, lane),
+          tile, row.transform.is_uncapped(), start, __shfl_sync(kAllLanes, own_logit, lane),
           __shfl_sync(kAllLanes, own_token, lane)));
       if (warp_lane() == 0) atomicAdd(ranks + first + lane, count);
     }

@@ -29,7 +29,7 @@ JAX_SAMPLE_INLINE uint32_t drop_losers(const Draw draw, const Source& row, uint3
       places[at] = queue.places[min(first + at * kWarp, count - 1)];
       stored[at] = widen(tile[places[at]]);
     }
-    if (!row.transform.is_identity()) {
+    if (!row.transform.is_uncapped()) {
 #pragma unroll
       for (float& logit : stored) logit = row.transform(logit);
     }
