@@ -63,7 +63,7 @@ static void test_steps(Checks& checks) {
                              run_verification(checks, baseline, type, 30, vocab, seed, by_block),
                              "a verification on two instruction sets", {});
         }
-        if (task != Task::kSample) test_trees(checks, CpuRunner{}, type, task, 11, vocab, ++seed);
+        test_trees(checks, CpuRunner{}, type, task, 11, vocab, ++seed);
       }
     }
   }

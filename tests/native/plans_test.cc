@@ -168,7 +168,7 @@ void test_steps(Checks& checks, LogitType type, cuda::LaunchOverrides shape, boo
       test_edits(checks, runner, type, task, rows, vocab, seed % 5 ? 400 << seed % 3 : 0, seed);
       if (task != Task::kSample)
         test_lists_in_any_order(checks, runner, type, task, kStyles, vocab, ++seed);
-      if (task != Task::kSample) test_trees(checks, runner, type, task, rows / 4, vocab, ++seed);
+      test_trees(checks, runner, type, task, rows / 4, vocab, ++seed);
       for (const bool by_block : {false, true}) {
         const Results got =
             run_verification(checks, runner, type, rows / 2, vocab, ++seed, by_block);

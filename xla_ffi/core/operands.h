@@ -155,11 +155,12 @@ inline bool has_edits(const Buffers& b) {
   return any;
 }
 
+// A tree's path does not count, since it follows from the tokens.
 inline bool has_results_beyond_token(const Buffers& b) {
   int count = 0;
   for_each_result(
       b, [&](const char*, const auto& result, int32_t) { count += result.width != kAbsent; });
-  return count > (b.token.width != kAbsent);
+  return count > (b.token.width != kAbsent) + (b.path.width != kAbsent);
 }
 
 // Whether the call has no buffer but those listed, which must be members of `b`. Code that takes

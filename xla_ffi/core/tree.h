@@ -17,11 +17,15 @@ JAX_SAMPLE_ANYWHERE uint32_t tree_nodes(const Problem& p) {
 // Adds `row` to the path, and returns that of its first child that has the token drawn there.
 // `Group` is as SortedRow's. This looks only at later nodes, so a walk ends whatever the parents.
 template <class Group>
-JAX_SAMPLE_INLINE uint32_t follow(const Problem& p, uint32_t row, uint32_t depth, int32_t token,
-                                  Group& group) {
-  const uint32_t count = tree_nodes(p), node = row % count, root = row - node;
-  const int32_t* parents = p.row_of(p.parents, root, count);
-  const int32_t* tokens = p.row_of(p.node_tokens, root, count);
+JAX_SAMPLE_INLINE uint32_t follow(const Problem& p, uint32_t tree, uint32_t row, uint32_t depth,
+                                  int32_t token, Group& group) {
+  const uint32_t count = tree_nodes(p), root = tree * count, node = row - root;
+  // An operand with every axis but the nodes' has a row for each tree, which needs no division.
+  const auto of_tree = [&](const Operand<int32_t>& operand) {
+    return operand.axes + 1 == p.batch.all_axes ? operand.data + root
+                                                : p.row_of(operand, root, count);
+  };
+  const int32_t *parents = of_tree(p.parents), *tokens = of_tree(p.node_tokens);
   uint32_t child = count;
   JAX_SAMPLE_NO_UNROLL
   for (uint32_t at = node + 1 + group.lane(); at < count && token >= 0; at += group.lanes()) {

@@ -23,13 +23,13 @@ struct Progress {
 };
 
 void walk_trees(const Problem& problem, const Loops& loops, const ThreadPool& pool) {
-  for_each_item(problem.batch.rows / tree_nodes(problem), problem.vocab.size, pool,
-                [&](uint32_t sequence) {
-                  OneThread thread;
-                  uint32_t row = sequence * tree_nodes(problem);
-                  for (uint32_t depth = 0; row != kEndOfWalk; ++depth)
-                    row = follow(problem, row, depth, solve_row(problem, row, loops), thread);
-                });
+  for_each_item(
+      problem.batch.rows / tree_nodes(problem), problem.vocab.size, pool, [&](uint32_t sequence) {
+        OneThread thread;
+        uint32_t row = sequence * tree_nodes(problem);
+        for (uint32_t depth = 0; row != kEndOfWalk; ++depth)
+          row = follow(problem, sequence, row, depth, solve_row(problem, row, loops), thread);
+      });
 }
 
 }  // namespace

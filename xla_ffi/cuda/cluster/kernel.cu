@@ -95,8 +95,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
       token = sample_row<Source, kTask>(sources, launch, problem, row, block);
     drawn:
       if (!problem.parents) return;
-      // The shuffle tells the compiler that all lanes agree.
-      row = __shfl_sync(kAllLanes, follow(problem, row, depth, token, block), 0);
+      row = follow(problem, Cluster::number(), row, depth, token, block);
+      row = __shfl_sync(kAllLanes, row, 0);  // This tells the compiler that all lanes agree.
       if (row == kEndOfWalk) return;
       Cluster::stop(shared.blocks);
     }

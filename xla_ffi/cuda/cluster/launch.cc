@@ -49,7 +49,7 @@ Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
   const ClusterKernel kernel =
       with_source<GeneralSource>(problem, has_edits(problem), [&](auto source) {
         row_bytes = int64_t(problem.vocab.size) * sizeof(*source.data);
-        return cluster_kernel<decltype(source)>(problem.task);
+        return cluster_kernel<decltype(source)>(problem.parents ? Task::kAny : problem.task);
       });
   Device device;
   JAX_SAMPLE_TRY(query_device(kernel.function, device));
