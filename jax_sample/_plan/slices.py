@@ -103,9 +103,11 @@ class Slices:
         def add_slices(state: Any, length: int, first: Any, most: Any, limit: jax.Array) -> Any:
             def add_if_needed(state: Any, number: jax.Array) -> tuple[Any, None]:
                 start, add = first + number * length, functools.partial(add_slice, length)
-                # Even if no slice can be skipped, this keeps JAX from moving the step's large
-                # constants out of the loop, where XLA would have to store them.
-                return jax.lax.cond(start < limit, add, lambda state, _: state, state, start), None
+                # Even if no slice can be skipped, a `cond` keeps JAX from moving the step's large
+                # constants out of the loop, where XLA would have to store them. XLA then sees that
+                # it always holds and drops it, so a GPU need not wait for the host at each slice.
+                is_needed = start < limit if skipping else start == start
+                return jax.lax.cond(is_needed, add, lambda state, _: state, state, start), None
 
             return jax.lax.scan(add_if_needed, state, jnp.arange(most, dtype=jnp.int32))[0]
 

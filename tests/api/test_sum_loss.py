@@ -188,6 +188,20 @@ def test_the_logits_never_exist_whole(name):
     assert support.scratch_bytes(jax.value_and_grad(loss, (0, 1)), *given) < 3e9
 
 
+def test_only_a_loop_that_may_skip_slices_branches():
+    """At a branch, a GPU waits for the host."""
+
+    def loss(hidden, tokens, where):
+        return sum_loss(cross_entropy, Logits(hidden, embedding=TABLE), tokens, where=where)
+
+    def program(where):
+        given = normal(1000, FEATURES), np.zeros(1000, np.int32), where
+        return jax.jit(jax.grad(loss)).lower(*given).compile().as_text()
+
+    assert " conditional(" not in program(None)
+    assert " conditional(" in program(np.ones(1000, bool))
+
+
 def test_score_skips_rows():
     hidden, tokens, _, where = batch_of(2, 150)
     options = {"kind": "tempered", "top_n": 2, "temperature": 0.7}
