@@ -80,6 +80,15 @@ def test_against_a_loop_of_sample(route, vocab, dtype, is_penalised, options):
         assert_close(getattr(got, name), wanted[name], err_msg=name)
 
 
+def test_penalties_count_the_whole_of_a_long_path(implementation):
+    nodes = np.arange(1000)
+    logits = np.broadcast_to(-np.float32(nodes), (len(nodes), len(nodes)))
+    target = Logits(logits, penalties=Penalties(np.int32([-1]), presence=2000))
+    links = nodes - 1, nodes - 1
+    got = verify_tree(key(0), target, *links, temperature=0, implementation=implementation)
+    assert_same(got.tokens, nodes)
+
+
 def test_one_key_is_taken_as_sample_takes_it(implementation):
     logits, tokens, parents = forest(30)
     got = jax.device_get(
