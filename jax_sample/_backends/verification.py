@@ -68,7 +68,7 @@ def in_steps(solve: Solve, operands: Arrays, request: Request) -> Arrays:
         bound = jnp.where(survival == 1, 1, rest / jnp.maximum(rest + (1 - survival), TINY))
         bound = jnp.where(drafted & ~invalid, bound, survival)
         is_accepted = (jnp.roll(u, 1, -1) < bound) & (survival > 0)
-        # On a CPU, LLVM can take over ten minutes to compile a `max` that has the hashes in it.
+        # On a CPU, LLVM can take many minutes to compile a `max` that has the hashes in it.
         stop = jax.lax.argmax(jnp.where(is_accepted, position, 0), draft.ndim - 1, jnp.int32)
     else:
         survival = jnp.ones_like(ratio)
