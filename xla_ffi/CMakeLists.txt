@@ -44,6 +44,7 @@ if(JAX_SAMPLE_CUDA)
   foreach(logit BFloat16 float)
     add_cluster_kernels(${logit} GeneralSource)
   endforeach()
+  add_cluster_kernels(Float16 EditedSource)
 endif()
 
 if(JAX_SAMPLE_NATIVE_TESTS)

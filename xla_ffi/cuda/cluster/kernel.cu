@@ -34,6 +34,10 @@ JAX_SAMPLE_INLINE bool can_draw_in_one_pass(const Problem& problem, const Settin
          is_moderate(s.temperature);
 }
 
+// float16 has only the kernel for any task. See choose_kernel in launch.cc.
+template <class Source>
+constexpr bool kIsFloat16 = std::is_same_v<typename Source::Stored, Float16>;
+
 // Returns the row's token.
 template <class Source, Task kTask>
 JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaunch launch,
@@ -45,7 +49,7 @@ JAX_SAMPLE_INLINE int32_t sample_row(const SettingsSources& sources, ClusterLaun
   Source logits = problem.logits_of<Source>(number);
   if constexpr (kMayBeFloat16<Source>)
     logits.transform.is_float16 = problem.type == LogitType::kFloat16;
-  constexpr bool kSharesColdPasses = Source::kEdited && kTask == Task::kAny;
+  constexpr bool kSharesColdPasses = Source::kEdited && kTask == Task::kAny && !kIsFloat16<Source>;
   Passes<Source, kSharesColdPasses> passes(logits, block);
   passes.prefetch();
   __pipeline_wait_prior(0);
@@ -108,8 +112,10 @@ ClusterKernel cluster_kernel(Task task) {
   using Value = typename Source::Value;
   // The tasks share most of their steps, so only the commonest call has a kernel to itself.
   constexpr Task kCommonest = Order<Value>::kWide ? Task::kRandomSample : Task::kSample;
-  const auto kernel = task == kCommonest ? sample_rows<Source, kCommonest>
-                                         : sample_rows<Source, kTaskForAll<Value>>;
+  auto kernel = sample_rows<Source, kTaskForAll<Value>>;
+  if constexpr (!kIsFloat16<Source>) {
+    if (task == kCommonest) kernel = sample_rows<Source, kCommonest>;
+  }
   return {reinterpret_cast<const void*>(kernel), SharedLayout<SortKeyOf<Value>>::kBytesPerThread};
 }
 

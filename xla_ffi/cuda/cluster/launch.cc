@@ -41,16 +41,25 @@ Status fit_cluster(const void* kernel, Launch& launch) {
   return {};
 }
 
+ClusterKernel choose_kernel(const Problem& problem) {
+  const Task task = problem.parents ? Task::kAny : problem.task;
+  // A Gumbel token of float16 logits comes from bfloat16's kernel, to spare the build. The other
+  // tasks may weigh the whole row, which would take up to half as long again there.
+  if (problem.type == LogitType::kFloat16 && task != Task::kSample) {
+    return cluster_kernel<EditedSource<Float16>>(task);
+  }
+  return with_source<GeneralSource>(problem, has_edits(problem), [&](auto source) {
+    return cluster_kernel<decltype(source)>(task);
+  });
+}
+
 }  // namespace
 
 Status launch_clusters(const Problem& problem, LaunchOverrides overrides,
                        const Launcher& launcher) {
-  int64_t row_bytes;
-  const ClusterKernel kernel =
-      with_source<GeneralSource>(problem, has_edits(problem), [&](auto source) {
-        row_bytes = int64_t(problem.vocab.size) * sizeof(*source.data);
-        return cluster_kernel<decltype(source)>(problem.parents ? Task::kAny : problem.task);
-      });
+  const ClusterKernel kernel = choose_kernel(problem);
+  const int64_t row_bytes = with_logit_type(
+      problem.type, [&](auto logit) { return int64_t(problem.vocab.size * sizeof(logit)); });
   Device device;
   JAX_SAMPLE_TRY(query_device(kernel.function, device));
   if (launcher.only_load) return {};  // The query has loaded it.
