@@ -81,5 +81,11 @@ class Uint64(NamedTuple):
 
         first_fits = Uint64(self.high[..., :1], self.low[..., :1]).at_most(limits)
         start = jnp.zeros_like(first_fits, jnp.int32)
-        last = jax.lax.scan(try_half, start, jnp.array(halves, jnp.int32))[0]
+
+        def search(unroll: int) -> jax.Array:
+            return jax.lax.scan(try_half, start, jnp.array(halves, jnp.int32), unroll=unroll)[0]
+
+        # On a GPU each turn of the loop is a launch, and more steps in one are slow to compile. On
+        # a CPU, unrolled steps run slower.
+        last = jax.lax.platform_dependent(cuda=lambda: search(5), default=lambda: search(1))
         return jnp.where(first_fits, last + 1, 0)
