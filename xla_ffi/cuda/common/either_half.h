@@ -40,7 +40,7 @@ struct EitherHalf : OptionalSoftCap {
 template <class Source>
 constexpr bool kMayBeFloat16 = std::is_same_v<decltype(Source::transform), EitherHalf>;
 
-// The cluster kernel's source for a row with a soft cap, edits or float16 logits.
+// The cluster kernel's source for a row with a soft cap or edits, and for float16's Gumbel token.
 template <class Stored>
 using GeneralSource = std::conditional_t<sizeof(Stored) == 2, EditedSource<BFloat16, EitherHalf>,
                                          EditedSource<Stored>>;
